@@ -1,0 +1,21 @@
+"""The errors that users see. Each message gives the cause and the remedy, and is shown without a traceback."""
+
+
+class TokenloomError(Exception):
+    """Work failed for a known reason, which trying again will not change."""
+
+    exit_status = 1
+
+
+class RecipeError(TokenloomError, ValueError):
+    """The recipe or the command asks for something that cannot be done."""
+
+    exit_status = 2
+
+
+class DataError(RecipeError):
+    """The files that the recipe names are missing, malformed or too small."""
+
+
+class DamagedError(TokenloomError):
+    """An object in the store is not what was written."""

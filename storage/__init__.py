@@ -1,0 +1,1 @@
+"""The object store and every format kept in it."""

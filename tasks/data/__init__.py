@@ -1,0 +1,1 @@
+"""Users' data: backends read records, and modes give them meaning."""

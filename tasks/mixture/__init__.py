@@ -1,0 +1,1 @@
+"""From sources to shards: tokenize, plan, assemble."""

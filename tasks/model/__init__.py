@@ -1,0 +1,1 @@
+"""The decoder, its Hugging Face folder and the sampler."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollout, score and train."""

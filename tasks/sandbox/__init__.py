@@ -1,0 +1,1 @@
+"""Grading of generated code under the kernel's isolation."""

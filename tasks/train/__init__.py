@@ -1,0 +1,1 @@
+"""The training loop, and pretraining and SFT on it."""
