@@ -1,0 +1,164 @@
+"""The way in: grades programs on a pool of fork servers, one for each caller at a time."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import Self
+
+from tokenloom.configs.errors import RecipeError
+
+from .judge import PASSED
+from .limits import Limits
+from .suite import Suite
+
+__all__ = ["GraderFault", "Limits", "Sandbox", "Verdict", "check_isolation"]
+
+# The server sees no site-packages, so it imports this folder as a package of its own. Hence the relative imports.
+LAUNCH = """
+import sys
+sys.path.append({folder!r})
+from sandbox.server import Limits, main
+sys.path.pop()
+main({fd}, {parent}, {limits!r}, {isolated!r})
+"""
+# Some interpreters cannot start without these.
+LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
+PROBE = f"""
+import os, socket
+def refused(action, *arguments):
+    try:
+        action(*arguments)
+    except PermissionError:
+        return True
+def isolated():
+    return refused(open, {__file__!r}) and refused(socket.socket) and refused(os.kill, os.getpid(), 0)
+"""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    reason: str
+
+
+class GraderFault(RuntimeError):
+    """The grader failed, which says nothing about the program. Grading it again may work."""
+
+
+class Sandbox:
+    """Any thread may call `grade`, and calls at the same time run in parallel."""
+
+    def __init__(self, limits: Limits, isolated: bool = True) -> None:
+        self.limits, self.isolated = limits, isolated
+        self._lock = threading.Lock()
+        self._servers: set[_Server] = set()
+        self._idle: list[_Server] = []
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def grade(self, program: str, suite: Suite) -> Verdict:
+        server = self._take()
+        try:
+            reason = server.grade(json.dumps({"program": program, **asdict(suite)}).encode())
+        except BaseException:
+            server.stop()
+            with self._lock:
+                self._servers.discard(server)
+            raise
+        with self._lock:
+            self._idle.append(server)
+        return Verdict(reason == PASSED, reason)
+
+    def close(self) -> None:
+        """Ends every process. A `grade` that is still running raises `GraderFault`."""
+        with self._lock:
+            self._closed = True
+            for server in self._servers:
+                server.stop()
+            self._servers.clear()
+            self._idle.clear()
+
+    def _take(self) -> "_Server":
+        with self._lock:
+            if self._closed:
+                raise GraderFault("The sandbox is closed.")
+            while self._idle:
+                if (server := self._idle.pop()).process.poll() is None:
+                    return server
+                self._servers.discard(server)
+            try:
+                server = _Server(self.limits, self.isolated)
+            except OSError as error:
+                raise GraderFault(f"The sandbox could not start: {error}.") from error
+            self._servers.add(server)
+            return server
+
+
+class _Server:
+    def __init__(self, limits: Limits, isolated: bool) -> None:
+        self._patience = 4 * limits.backstop + 60
+        # It closes when collected. Closing it in `stop` could hand its number on while another thread still reads it.
+        self._pipe, theirs = Pipe()
+        loader = {name: os.environ[name] for name in LOADER_VARIABLES if name in os.environ}
+        with theirs:
+            folder, fd = str(Path(__file__).parent.parent), theirs.fileno()
+            launch = LAUNCH.format(folder=folder, fd=fd, parent=os.getpid(), limits=limits, isolated=isolated)
+            self.process = subprocess.Popen(
+                [sys.executable, "-S", "-P", "-B", "-X", "utf8", "-W", "ignore", "-c", launch],
+                env={"PYTHONHASHSEED": "0", "TZ": "UTC0", **loader},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[fd],
+                start_new_session=True,
+            )
+
+    def grade(self, job: bytes) -> str:
+        try:
+            with suppress(ConnectionError):  # A server that has given up still left its reason.
+                self._pipe.send_bytes(b"")  # Wakes the server, which leaves the job for the judge to read.
+                self._pipe.send_bytes(job)
+            if not self._pipe.poll(self._patience):
+                raise GraderFault("The sandbox's server stopped answering.")
+            reply = json.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError) as error:
+            raise GraderFault("The sandbox's server ended without a verdict.") from error
+        if "fault" in reply:
+            raise GraderFault(f"The sandbox failed: {reply['fault']}.")
+        return reply["reason"]
+
+    def stop(self) -> None:
+        self.process.terminate()  # The server then kills and reaps its children.
+        try:
+            self.process.wait(5)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def check_isolation() -> None:
+    """Raises `RecipeError` unless a confined program really is refused a file, a socket and a signal."""
+    try:
+        with Sandbox(Limits()) as sandbox:
+            verdict = sandbox.grade(PROBE, Suite.mbpp("", ["assert isolated()"]))
+        if verdict.passed:
+            return
+        cause = f"A trial program was not confined ({verdict.reason})."
+    except GraderFault as fault:
+        cause = str(fault)
+    raise RecipeError(
+        f"Generated code cannot be isolated on this machine. {cause}\n"
+        "Use Linux 5.13 or later with Landlock enabled, also in the container's seccomp profile. "
+        "Or set `rl.sandbox.isolation: none`, which lets generated code reach your files and the network."
+    )

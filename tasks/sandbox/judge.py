@@ -1,0 +1,97 @@
+"""The process that runs the tests and forms the verdict. It reaches the candidate only through plain data."""
+
+import builtins
+import sys
+from collections import deque
+from collections.abc import Callable
+from functools import cache, partial
+from multiprocessing.connection import Connection
+from types import ModuleType
+from typing import Any, NoReturn
+
+from . import plain
+
+PASSED, EXITED = "passed", "exited"
+ERRORS = {name: kind for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
+
+
+class Link:
+    """The pipe to the candidate. `finish` ends the process, so that no `except` in a test can hide a broken link."""
+
+    def __init__(self, pipe: Connection, max_bytes: int, finish: Callable[[str], NoReturn]) -> None:
+        self._pipe, self._max_bytes, self._finish = pipe, max_bytes, finish
+        self._resolve = cache(partial(Remote, self))
+
+    def ask(self, operation: str, *arguments: object) -> Any:
+        request = plain.dumps((operation, *arguments), self._refer)
+        try:
+            self._pipe.send_bytes(request)
+            reply = self._pipe.recv_bytes(self._max_bytes)
+        except (EOFError, OSError) as error:
+            self._finish("output limit" if str(error) == "bad message length" else EXITED)
+        try:
+            name, value = plain.loads(reply, self._resolve)
+            kind = None if name is None else ERRORS[name]
+        except Exception as error:
+            self._finish("memory limit" if isinstance(error, MemoryError) else "bad reply")
+        if kind is None:
+            return value
+        # From anywhere else it would end a test such as `all(map(check, cases))` early, with success.
+        if kind is StopIteration and operation != "next":
+            kind = RuntimeError
+        failure = kind.__new__(kind)  # Some constructors want more than a message.
+        failure.args = (value,)
+        raise failure
+
+    def _refer(self, value: object) -> int:
+        if not isinstance(value, Remote):
+            self._finish("broken tests: an argument is not plain data")
+        return vars(value)["__number__"]
+
+
+def _forward(operation: str) -> Callable[..., Any]:
+    return lambda self, *arguments: vars(self)["__link__"].ask(operation, self, *arguments)
+
+
+class Remote:
+    """An object that stays with the candidate. It equals only itself, and has no order and no arithmetic."""
+
+    def __init__(self, link: Link, number: int) -> None:
+        vars(self).update(__link__=link, __number__=number)  # Plainer names could hide the object's own.
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        result, changed = _forward("call")(self, arguments, keywords)
+        for ours, theirs in zip([*arguments, *keywords.values()], changed or (), strict=False):
+            if isinstance(ours, list | bytearray | deque):
+                ours.clear()
+                ours.extend(theirs)
+            elif isinstance(ours, dict | set):
+                ours.clear()
+                ours.update(theirs)
+        return result
+
+    __getattr__, __setattr__, __getitem__ = _forward("getattr"), _forward("setattr"), _forward("getitem")
+    __bool__, __len__, __str__ = _forward("bool"), _forward("len"), _forward("str")
+    __iter__, __next__ = _forward("iter"), _forward("next")
+
+
+def judge(link: Link, program: str, setup: str, tests: str, names: list[str]) -> str:
+    """Gives the verdict's reason."""
+    module = sys.modules["suite"] = ModuleType("suite")
+    try:
+        defined = link.ask("load", program, names)
+        if missing := [name for name in names if name not in defined]:
+            return f"missing {missing[0]}"
+        for source in (setup, tests):
+            # Bound twice: the setup may use these names, and may also define stubs of them.
+            vars(module).update({name: defined[name] for name in names})
+            exec(compile(source, "<tests>", "exec"), vars(module))
+    except AssertionError:
+        return "wrong answer"
+    except SyntaxError:
+        return "syntax error"
+    except MemoryError:
+        return "memory limit"
+    except BaseException as error:
+        return f"raised {type(error).__name__}"
+    return PASSED

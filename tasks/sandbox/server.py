@@ -1,0 +1,197 @@
+"""A fork server: for each sample it starts a confined candidate and a confined judge, and reports how they ended."""
+
+import gc
+import importlib
+import json
+import math
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from multiprocessing.connection import Connection, Pipe
+from typing import NoReturn
+
+from .candidate import answer
+from .judge import EXITED, Link, judge
+from .kernel import Isolation, die_with
+from .limits import MAX_FILES, MB, Limits
+
+TICK = 0.05
+# The first row is slow to import. The second links to shared libraries, which a confined process cannot open.
+PRELOADED = (
+    *("bisect", "cmath", "copy", "datetime", "heapq", "statistics", "string", "typing"),
+    *("binascii", "bz2", "hashlib", "lzma", "pyexpat", "sqlite3", "uuid", "zlib"),
+)
+
+
+@dataclass
+class Child:
+    pid: int
+    report: Connection
+    status: int | None = None
+    cpu_seconds: float = 0.0
+    killed: bool = False
+
+    def ends_within(self, seconds: float) -> bool:
+        for _ in range(round(seconds * 1000)):
+            if self.reap(os.WNOHANG):
+                return True
+            time.sleep(0.001)
+        return False
+
+    def reap(self, options: int = 0) -> bool:
+        if self.status is None:
+            pid, status, usage = os.wait4(self.pid, options)
+            if pid:
+                self.status, self.cpu_seconds = os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
+        return self.status is not None
+
+    def stop(self) -> None:
+        self.killed = self.status is None
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
+            os.killpg(self.pid, signal.SIGKILL)
+        if self.killed:
+            os.kill(self.pid, signal.SIGKILL)  # It may not have its group yet.
+        self.reap()
+        self.report.close()
+
+
+@dataclass
+class Server:
+    client: Connection
+    parent: int
+    limits: Limits
+    isolated: bool
+
+    @cached_property
+    def isolation(self) -> Isolation | None:
+        return Isolation() if self.isolated else None
+
+    def serve(self) -> None:
+        try:
+            while True:
+                while not self.client.poll(TICK):
+                    self._require_parent()
+                self.client.recv_bytes()
+                self.client.send_bytes(json.dumps({"reason": self._grade()}).encode())
+        except Exception as error:
+            with suppress(OSError):
+                self.client.send_bytes(json.dumps({"fault": str(error) or type(error).__name__}).encode())
+
+    def _grade(self) -> str:
+        with ExitStack() as stack:
+            folder = "/" if self.isolation else stack.enter_context(tempfile.TemporaryDirectory())
+            ours, theirs = Pipe()
+            with ours, theirs:
+                candidate = stack.enter_context(self._fork(self._candidate, theirs, folder))
+                tester = stack.enter_context(self._fork(self._judge, ours, folder))
+            reason = self._wait(candidate, tester)
+
+        for child in (candidate, tester):
+            if child.status == -signal.SIGPROF or child.cpu_seconds >= self.limits.cpu_seconds:
+                return "cpu limit"
+            if child.status == -signal.SIGXFSZ:
+                return "output limit"
+            # A confined process can send no signal, so this came from a person or from the kernel's OOM killer.
+            if not child.killed and child.status in (-signal.SIGKILL, -signal.SIGTERM):
+                raise OSError("a sandbox process was killed from outside")
+        if reason is None:
+            raise OSError(f"the judge ended without a verdict (status {tester.status})")
+        return "crashed" if reason == EXITED and candidate.status and candidate.status < 0 else reason
+
+    def _wait(self, candidate: Child, tester: Child) -> str | None:
+        if not self._until(tester.report.poll):
+            return "time limit"
+        try:
+            reason = tester.report.recv_bytes().decode()
+        except EOFError:
+            tester.reap()
+            return None
+        # The pipe closes just before the process ends, and its status says why.
+        return reason if reason != EXITED or self._until(candidate.ends_within) else "time limit"
+
+    def _until(self, happened: Callable[[float], bool]) -> bool:
+        # Ticks are counted and no clock is read, so that time spent suspended is not held against a sample.
+        for _ in range(math.ceil(self.limits.backstop / TICK)):
+            if happened(TICK):
+                return True
+            self._require_parent()
+        return False
+
+    def _require_parent(self) -> None:
+        # A parent-death signal would come when the thread that started this server ends, which is too early.
+        if os.getppid() != self.parent:
+            sys.exit()
+
+    @contextmanager
+    def _fork(self, work: Callable[..., NoReturn], pipe: Connection, folder: str) -> Iterator[Child]:
+        """The child's first report is empty once it is confined, or else says why it could not be."""
+        server = os.getpid()
+        reader, writer = Pipe(duplex=False)
+        if (pid := os.fork()) == 0:
+            try:
+                die_with(server)
+                os.setpgid(0, 0)
+                os.chdir(folder)
+                work(pipe, writer)
+            except Exception as error:
+                writer.send_bytes((str(error) or type(error).__name__).encode())
+            finally:
+                os._exit(1)
+        child = Child(pid, reader)
+        try:
+            writer.close()
+            if problem := reader.recv_bytes():
+                raise OSError(problem.decode())
+            yield child
+        finally:
+            child.stop()
+
+    def _candidate(self, pipe: Connection, report: Connection) -> NoReturn:
+        self._confine(pipe, report)
+        report.close()
+        answer(pipe)
+
+    def _judge(self, pipe: Connection, report: Connection) -> NoReturn:
+        def finish(reason: str) -> NoReturn:
+            report.send_bytes(reason.encode())
+            os._exit(0)
+
+        # Read here and never by the server, so that no candidate finds expected values in the memory it inherits.
+        job = json.loads(self.client.recv_bytes())
+        self._confine(pipe, report)
+        finish(judge(Link(pipe, self.limits.output_mb * MB, finish), **job))
+
+    def _confine(self, pipe: Connection, report: Connection) -> None:
+        # Printed text goes to a nameless file, where the limit on file size applies to it.
+        with open(os.memfd_create("output"), "wb") if sys.platform == "linux" else tempfile.TemporaryFile() as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        self.client.close()
+        keep = {2, pipe.fileno(), report.fileno(), self.isolation.ruleset if self.isolation else 2, MAX_FILES}
+        for low, high in pairwise(sorted(keep)):
+            os.closerange(low + 1, high)
+        random.seed(0)
+        self.limits.impose()
+        if self.isolation:
+            self.isolation.enter()
+        report.send_bytes(b"")
+
+
+def main(fd: int, parent: int, limits: Limits, isolated: bool) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    os.environ.clear()
+    for name in PRELOADED:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    gc.freeze()  # A collection in a child would otherwise copy every inherited page.
+    Server(Connection(fd), parent, limits, isolated).serve()

@@ -1,0 +1,101 @@
+"""A problem's tests, and the names that they expect the candidate to define."""
+
+import ast
+import builtins
+import symtable
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+# Data sets are full of invalid escapes such as "\d", and the user can do nothing about them.
+warnings.filterwarnings("ignore", module="<tests>")
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`setup` runs and then `tests`. Only `names` come from the candidate, so it cannot replace anything else."""
+
+    setup: str
+    tests: str
+    names: tuple[str, ...]
+
+    @classmethod
+    def humaneval(cls, prompt: str, test: str, entry_point: str) -> Self:
+        """`test` defines `check(candidate)`, and may use the prompt's imports and other functions."""
+        if not entry_point.isidentifier():
+            raise ValueError(f"the entry point {entry_point!r} is not a Python name")
+        tree = _parse(test, "the test code")
+        if any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body):
+            test += f"\ncheck({entry_point})\n"
+        elif not any(isinstance(node, ast.Name) and node.id == entry_point for node in ast.walk(tree)):
+            raise ValueError(f"there is no test: the test code neither defines check() nor uses {entry_point}")
+        _require_test(tree)
+        return cls(_definitions(prompt), test, (entry_point,))
+
+    @classmethod
+    def mbpp(cls, setup: str, asserts: Sequence[str]) -> Self:
+        """The candidate's names are those that `setup` and `asserts` use without defining them."""
+        tests = "\n".join(asserts)
+        _parse(setup, "the setup code")
+        _require_test(_parse(tests, "the test code"))
+        source = f"{setup}\n{tests}"
+        nodes = list(ast.walk(_parse(source, "the test code")))
+        if any(isinstance(node, ast.alias) and node.name == "*" for node in nodes):
+            raise ValueError("the test code has `import *`, which hides the names that the candidate must define")
+
+        free = _free_names(source)
+        # Some problems use `sys` or `math` and count on the solution to import it.
+        dotted = {n.value.id for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name)}
+        modules = sorted(dotted & sys.stdlib_module_names & set(free))
+        names = [name for name in free if name not in modules and not hasattr(builtins, name)]
+        # A problem may ask for a function named like a builtin, as in `assert sum(10, 15) == 6`.
+        names = names or [name for name in _innermost_calls(ast.parse(tests, "<tests>")) if name in free][:1]
+        if not names:
+            raise ValueError("there is no test: the asserts use nothing that the candidate defines")
+        return cls("".join(f"import {module}\n" for module in modules) + setup, tests, tuple(names))
+
+
+def _parse(source: str, what: str) -> ast.Module:
+    try:
+        compile(source, "<tests>", "exec")  # Parsing alone accepts a stray `return`.
+    except SyntaxError as error:
+        raise ValueError(f"{what} is not valid Python: {error.msg} (line {error.lineno})") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"{what} is not valid Python: {error}") from None
+    return ast.parse(source, "<tests>")
+
+
+def _require_test(tree: ast.Module) -> None:
+    if not any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in ast.walk(tree)):
+        raise ValueError("there is no test: the test code asserts nothing")
+
+
+def _definitions(prompt: str) -> str:
+    """What a prompt defines. It may end in the middle of a function, or be prose."""
+    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign
+    lines = prompt.split("\n")
+    for end in range(len(lines), 0, -1):
+        with suppress(SyntaxError, ValueError):
+            body = ast.parse("\n".join(lines[:end]), "<tests>").body
+            # `Task: add` is prose that parses as an annotation.
+            return "\n".join(ast.unparse(n) for n in body if isinstance(n, kinds) and getattr(n, "value", True))
+    return ""
+
+
+def _free_names(source: str) -> list[str]:
+    scopes = [symtable.symtable(source, "<tests>", "exec")]
+    for scope in scopes:
+        scopes.extend(scope.get_children())
+    symbols = [symbol for scope in scopes for symbol in scope.get_symbols() if symbol.is_global()]
+    bound = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    return list(dict.fromkeys(symbol.get_name() for symbol in symbols if symbol.get_name() not in bound))
+
+
+def _innermost_calls(node: ast.AST) -> list[str]:
+    inner = [name for child in ast.iter_child_nodes(node) for name in _innermost_calls(child)]
+    if not inner and isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return [node.func.id]
+    return inner
