@@ -46,6 +46,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 class Isolation:
     """Rules that are built once, and entered by each forked process."""
 
+    ruleset: int
+    _filter: bytes
+
     def __init__(self) -> None:
         if sys.platform != "linux" or platform.machine() not in AUDIT_ARCH or sys.maxsize < 1 << 32:
             raise OSError(f"isolation needs Linux on x86_64 or aarch64, not {platform.system()} {platform.machine()}")

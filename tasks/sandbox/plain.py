@@ -24,6 +24,7 @@ TYPES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     Counter: (dict.items, lambda parts: Counter(dict(parts))),
 }
 BUILDERS = {kind.__name__: build for kind, (_, build) in TYPES.items()}
+CLASSES = {kind.__name__: kind for kind in (*TYPES, bool)}  # These are data too, as in `keep_only(values, int)`.
 
 
 def dumps(value: object, refer: Callable[[Any], int]) -> bytes:
@@ -33,6 +34,8 @@ def dumps(value: object, refer: Callable[[Any], int]) -> bytes:
         kind = type(value)
         if value is None or kind in (bool, float, str) or (kind is int and value.bit_length() < 64):
             return value
+        if kind is type and value in CLASSES.values():
+            return ["class", value.__name__]
         for base in kind.__mro__:
             if base in TYPES:
                 return [base.__name__, *map(encode, TYPES[base][0](value))]
@@ -48,6 +51,8 @@ def loads(data: bytes, resolve: Callable[[int], object]) -> Any:
         if not isinstance(node, list):
             return node
         tag, *parts = node
-        return resolve(int(*parts)) if tag == "object" else BUILDERS[tag](list(map(decode, parts)))
+        if tag == "object":
+            return resolve(int(parts[0]))
+        return CLASSES[parts[0]] if tag == "class" else BUILDERS[tag](list(map(decode, parts)))
 
     return decode(json.loads(data.decode(errors="surrogatepass")))

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from .candidate import answer
 from .judge import EXITED, Link, judge
@@ -171,7 +171,7 @@ class Server:
 
     def _confine(self, pipe: Connection, report: Connection) -> None:
         # Printed text goes to a nameless file, where the limit on file size applies to it.
-        with open(os.memfd_create("output"), "wb") if sys.platform == "linux" else tempfile.TemporaryFile() as output:
+        with _nameless_file() as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
         self.client.close()
@@ -183,6 +183,12 @@ class Server:
         if self.isolation:
             self.isolation.enter()
         report.send_bytes(b"")
+
+
+def _nameless_file() -> IO[bytes]:
+    if sys.platform == "linux":
+        return open(os.memfd_create("output"), "wb")  # In memory, so that a full disk changes no verdict.
+    return tempfile.TemporaryFile()
 
 
 def main(fd: int, parent: int, limits: Limits, isolated: bool) -> None:
