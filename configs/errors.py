@@ -2,9 +2,13 @@
 
 
 class TokenloomError(Exception):
-    """Work failed for a known reason, which trying again will not change."""
+    """Work failed for a known reason."""
 
     exit_status = 1
+
+
+class PassingError(TokenloomError):
+    """Work failed for a reason that may pass, so its task is tried again."""
 
 
 class RecipeError(TokenloomError, ValueError):

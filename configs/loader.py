@@ -1,0 +1,125 @@
+"""Reads a recipe: its file, the ones that it extends, and `--set` on top."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from tokenloom.configs.errors import RecipeError
+from tokenloom.configs.messages import explain, suggestion
+from tokenloom.configs.recipes import BUNDLED
+from tokenloom.configs.schema import Recipe
+
+MAX_RECIPE_BYTES = 1_000_000
+
+Layer = dict[Any, Any]
+
+# Choosing one origin drops the inherited keys of the other.
+_REPLACES = {
+    ("dataset", "files"): ("hub", "config"),
+    ("dataset", "hub"): ("files", "config"),
+    ("tokenizer", "load"): ("train",),
+    ("tokenizer", "train"): ("load",),
+}
+
+
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Load a YAML file or a bundled recipe by name. Each override reads `dotted.key=value`."""
+    layers = _layers(os.fspath(recipe), Path.cwd(), ())
+    layers += [_anchor(_override(text), Path.cwd()) for text in overrides]
+    merged: Layer = {}
+    for layer in layers:
+        merged = _merge(merged, layer)
+    home = Path.cwd() if recipe in BUNDLED else Path(recipe).expanduser().absolute().parent
+    merged.setdefault("store", _locate(Recipe.model_fields["store"].default, home))
+    try:
+        return Recipe.model_validate(merged)
+    except ValidationError as error:
+        raise RecipeError(f"{recipe}: {explain(error)}") from None
+
+
+def _layers(name: str, folder: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
+    """The recipe's ancestors and then itself, each with its paths made absolute."""
+    path = BUNDLED.get(name) or Path(_locate(name, folder))
+    if not path.is_file():
+        raise RecipeError(
+            f"There is no recipe at {path}.{suggestion(name, BUNDLED)} "
+            f"Give a YAML file, or one of the bundled recipes: {', '.join(BUNDLED)}."
+        )
+    if path.resolve() in extended_by:
+        raise RecipeError(f"{path} extends itself, directly or through other recipes. Remove one `extends`.")
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise RecipeError(f"{path} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe. Is it a data file?")
+    layer = _parse(path, str(path))
+    if not isinstance(layer, dict):
+        raise RecipeError(f"{path} is not a recipe. It should hold YAML keys such as `name` and `mixture`.")
+    home = Path.cwd() if name in BUNDLED else path.parent
+    parent = layer.pop("extends", None)
+    ancestors = _layers(str(parent), home, (*extended_by, path.resolve())) if parent else []
+    return [*ancestors, _anchor(layer, home)]
+
+
+def _parse(source: Path | str, where: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(source)
+    except MarkedYAMLError as error:
+        raise RecipeError(
+            f"{where}, line {error.problem_mark.line + 1}: {error.problem}. "
+            "Correct the YAML: indent with spaces, give each key once, and quote a value that starts with `*`."
+        ) from None
+    except (YAMLError, ValueError, OSError) as error:
+        raise RecipeError(f"{where} cannot be read ({str(error).splitlines()[0]}). Save it as UTF-8 YAML.") from None
+
+
+def _override(text: str) -> Layer:
+    key, equals, raw = text.partition("=")
+    key = key.strip()
+    if not equals or not all(key.split(".")):
+        raise RecipeError(f"--set {text} has no key and value. Write it as --set dotted.key=value.")
+    # Names and paths are taken as typed, since YAML would read `*.jsonl` as an alias and `1.10` as 1.1.
+    as_typed = key.rpartition(".")[2] in ("name", "store", "files", "load") and not raw.startswith(("[", "'", '"'))
+    value: Any = raw if as_typed and raw != "null" else _parse(raw, f"--set {text}")
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _merge(base: Any, over: Layer, block: str = "") -> Layer:
+    """Lay one recipe over another, block by block. A null removes the key."""
+    replaced = {old for key, value in over.items() if value is not None for old in _REPLACES.get((block, key), ())}
+    merged = {key: value for key, value in base.items() if key not in replaced} if isinstance(base, dict) else {}
+    for key, value in over.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = _merge(merged.get(key), value, key) if isinstance(value, dict) else value
+    return merged
+
+
+def _anchor(layer: Layer, folder: Path) -> Layer:
+    """Make a layer's relative paths start at its own folder."""
+    return {key: _anchor_value(key, value, folder) for key, value in layer.items()}
+
+
+def _anchor_value(key: Any, value: Any, folder: Path) -> Any:
+    match key, value:
+        case _, dict():
+            return _anchor(value, folder)
+        case "files", list():
+            return [_anchor_value(key, pattern, folder) for pattern in value]
+        case "files", str() if value:
+            return _locate(value, Path(glob.escape(str(folder))))
+        case "store", str() | int() if value:
+            return _locate(str(value), folder)
+        case "load", str() if value.endswith(".json") or os.path.exists(_locate(value, folder)):
+            return _locate(value, folder)
+    return value
+
+
+def _locate(location: str, folder: Path) -> str:
+    return location if "://" in location else os.path.normpath(folder / os.path.expanduser(location))

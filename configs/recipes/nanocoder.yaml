@@ -1,0 +1,27 @@
+# NanoCoder: about 125M parameters, pretrained on 22.5B tokens of code and 7.5B of educational web text.
+name: nanocoder
+
+mixture:
+  name: code-web-30b
+  total_tokens: 30_000_000_000
+  seq_len: 2048
+  shard_rows: 32768
+  holdout: 0.001
+  tokenizer: {train: {vocab_size: 32768}}
+  sources:
+    stack_v3:
+      share: 0.75
+      kind: repository
+      fim_rate: 0.5
+      dataset: {hub: HuggingFaceCode/stack-v3-train}
+    fineweb_edu:
+      share: 0.25
+      kind: text
+      dataset: {hub: HuggingFaceFW/fineweb-edu, config: sample-100BT}
+
+model: {layers: 12, width: 768, heads: 12, ffn_width: 2560}
+
+pretrain:
+  batch_rows: 256
+  learning_rate: 6.0e-4
+  checkpoint_every: 1000

@@ -1,0 +1,66 @@
+"""The kinds of value in a recipe, read as people type them: 30B, 3e10, 75%."""
+
+import re
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+_MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+_NUMBER = r"(?:[1-9]\d{0,2}(?:[, _]\d{3})+|\d+)(?:\.\d+)?(?:E[+-]?\d{1,2})?"
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _number(value)
+    if found := re.fullmatch(rf"({_NUMBER}) ?([KMBGT]?)", value.strip().upper()):
+        return Decimal(re.sub("[, _]", "", found[1])) * _MULTIPLES[found[2]]
+    raise ValueError("should be a whole number, such as 2048, 30_000, 30B or 3e10")
+
+
+def _proportion(value: Any) -> Any:
+    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", value)):
+        return Decimal(found[1]) / 100
+    return _number(value)
+
+
+def _text(value: Any) -> Any:
+    return str(value) if type(value) in (int, date) else value
+
+
+def _shaped(pattern: str, wanted: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"should be {wanted}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(_whole)]
+Whole = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Rate = Annotated[float, Field(ge=0, le=1), BeforeValidator(_proportion)]
+Holdout = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_proportion)]
+Share = Annotated[Decimal, Field(gt=0, le=1), BeforeValidator(_proportion), AfterValidator(Decimal.normalize)]
+Name = Annotated[
+    str,
+    BeforeValidator(_text),
+    _shaped(_NAME, "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit"),
+]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Globs = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(_listed)]
+Device = Annotated[str, _shaped(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
+StageOfRun = Annotated[str, _shaped(rf"{_NAME}/(pretrain|sft|rl)", "RUN/STAGE, such as my-coder/pretrain")]
