@@ -1,0 +1,55 @@
+"""Ragged token ids, moved between numpy and Arrow without a Python loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Indexes = NDArray[np.int64]
+
+IDS = pa.list_(pa.int32())
+
+
+def bounds_of(lengths: Sequence[int] | NDArray[Any]) -> Indexes:
+    """Where each of consecutive runs starts, and then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def to_arrow(values: NDArray[Any]) -> pa.Array:
+    """Wrap a flat array. `pa.array` would import pandas in every worker."""
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences end to end. Number i is `values[bounds[i]:bounds[i + 1]]`."""
+
+    values: Ids
+    bounds: Indexes
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: int) -> Ids:
+        return self.values[self.bounds[index] : self.bounds[index + 1]]
+
+    @property
+    def lengths(self) -> Indexes:
+        return np.diff(self.bounds)
+
+    @classmethod
+    def of(cls, sequences: Sequence[Ids]) -> "Ragged":
+        return cls(np.concatenate([np.empty(0, np.int32), *sequences]), bounds_of([len(each) for each in sequences]))
+
+    @classmethod
+    def from_arrow(cls, column: pa.ChunkedArray) -> "Ragged":
+        lists = column.combine_chunks()
+        return cls(lists.flatten().to_numpy(), bounds_of(lists.value_lengths().to_numpy()))
+
+    def to_arrow(self) -> pa.ListArray:
+        return pa.ListArray.from_arrays(to_arrow(self.bounds.astype(np.int32)), to_arrow(self.values))

@@ -1,0 +1,123 @@
+"""An RL batch in the store: its trajectories, their scores, the admission verdicts and the update."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import pyarrow as pa
+
+from tokenloom.storage.arrays import IDS
+from tokenloom.storage.records import read_record, read_table, write_record, write_table
+from tokenloom.storage.runs import RunFolder
+
+_TRAJECTORIES = pa.schema(
+    {
+        "group_id": pa.int64(),
+        "sample": pa.int32(),
+        "problem": pa.string(),
+        "prompt_ids": IDS,
+        "ids": IDS,
+        "logprobs": pa.list_(pa.float32()),
+        "versions": pa.list_(pa.int32()),
+        "finish": pa.string(),
+        "text": pa.string(),
+    }
+)
+_SCORES = pa.schema({"group_id": pa.int64(), "sample": pa.int32(), "reward": pa.float64(), "reason": pa.string()})
+_ADMISSION = pa.schema({"group_id": pa.int64(), "refusal": pa.string()})
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One sample of one problem, as it was drawn: for each id, its log-probability and the version that drew it."""
+
+    group_id: int
+    sample: int
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    versions: Sequence[int]
+    finish: str | None = None
+    """`stop` or `length`. None if sampling did not end."""
+    reward: float | None = None
+    """None until grading reaches a verdict."""
+    problem: str = ""
+    prompt_ids: Sequence[int] = ()
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Score:
+    group_id: int
+    sample: int
+    reward: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Update:
+    """What training on a batch came to. `loss` is None if no admitted group had any advantage."""
+
+    reward: float
+    admitted_groups: int
+    trained_tokens: int
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class BatchFolder:
+    """The trajectories and scores of a batch, or of one version on the held-out problems."""
+
+    run: RunFolder
+    name: str
+
+    @classmethod
+    def training(cls, run: RunFolder, batch: int) -> "BatchFolder":
+        return cls(run, f"batches/batch-{batch:05d}")
+
+    @classmethod
+    def held_out(cls, run: RunFolder, version: int) -> "BatchFolder":
+        return cls(run, f"held-out/version-{version:05d}")
+
+    @staticmethod
+    def table_keys(run: RunFolder) -> list[str]:
+        """The Parquet files of all batches and measurements."""
+        keys = [f"{folder}/{key}" for folder in map(run.key, ("batches", "held-out")) for key in run.store.keys(folder)]
+        return [key for key in keys if key.endswith(".parquet")]
+
+    def _key(self, file: str) -> str:
+        return self.run.key(f"{self.name}/{file}")
+
+    def has_trajectories(self) -> bool:
+        return self.run.store.exists(self._key("trajectories.parquet"))
+
+    def has_scores(self) -> bool:
+        return self.run.store.exists(self._key("scores.parquet"))
+
+    def write_trajectories(self, trajectories: Sequence[Trajectory]) -> None:
+        table = pa.Table.from_pylist([vars(each) for each in trajectories], _TRAJECTORIES)
+        write_table(self.run.store, self._key("trajectories.parquet"), table)
+
+    def trajectories(self) -> list[Trajectory]:
+        return [Trajectory(**row) for row in read_table(self.run.store, self._key("trajectories.parquet")).to_pylist()]
+
+    def write_scores(self, scores: Sequence[Score]) -> None:
+        write_table(
+            self.run.store, self._key("scores.parquet"), pa.Table.from_pylist(list(map(asdict, scores)), _SCORES)
+        )
+
+    def scores(self) -> list[Score]:
+        return [Score(**row) for row in read_table(self.run.store, self._key("scores.parquet")).to_pylist()]
+
+    def scored_groups(self) -> dict[int, list[Trajectory]]:
+        rewards = {(score.group_id, score.sample): score.reward for score in self.scores()}
+        groups: dict[int, list[Trajectory]] = {}
+        for each in self.trajectories():
+            groups.setdefault(each.group_id, []).append(replace(each, reward=rewards.get((each.group_id, each.sample))))
+        return groups
+
+    def write_update(self, refusals: dict[int, str | None], update: Update) -> None:
+        table = pa.table([list(refusals), list(refusals.values())], schema=_ADMISSION)
+        write_table(self.run.store, self._key("admission.parquet"), table)
+        write_record(self.run.store, self._key("update.json"), update)
+
+    def update(self) -> Update | None:
+        return read_record(self.run.store, self._key("update.json"), Update)

@@ -1,0 +1,239 @@
+"""A mixture in the store: its frozen file lists, its plan, its shards and its manifest."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from tokenloom.configs.errors import DamagedError, TokenloomError
+from tokenloom.storage.arrays import IDS, Indexes, Ragged, to_arrow
+from tokenloom.storage.records import read_record, read_table, versioned, write_record
+from tokenloom.storage.stages import StageFolder
+from tokenloom.storage.store import Stamp, Store
+
+SHARD_SCHEMA = versioned(pa.schema([("source", pa.string()), ("offset", pa.int64()), ("input_ids", IDS)]))
+ROW_GROUP_TOKENS = 2**21
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A user's file. `name` is its path below its data set's common folder, and `version` follows its content."""
+
+    url: str
+    name: str
+    size: int
+    version: str
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The records of a file that start within a range of its bytes."""
+
+    file: DataFile
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class FileLists:
+    sources: dict[str, tuple[DataFile, ...]]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece in a stream, with the unit from which it can be made again."""
+
+    key: str
+    tokens: int
+    unit: Unit
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A source's stream is one end-of-text id and then its parts."""
+
+    quota: int
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that places a row. Shards are pure functions of it."""
+
+    seed: int
+    seq_len: int
+    shard_rows: int
+    turn_rows: int
+    block_rows: int
+    span_rows: int
+    end_of_text: int
+    tokenizer: Stamp
+    streams: dict[str, Stream]
+
+    @property
+    def quotas(self) -> dict[str, int]:
+        return {name: stream.quota for name, stream in self.streams.items()}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive rows of a mixture. `source` indexes `names`."""
+
+    names: Sequence[str]
+    source: Indexes
+    offset: Indexes
+    ids: Ragged
+
+    def tokens(self) -> dict[str, int]:
+        """Supervised tokens by source."""
+        supervised = self.ids.lengths - 1
+        return {name: int(supervised[self.source == index].sum()) for index, name in enumerate(self.names)}
+
+    def digest(self) -> str:
+        """A digest of the content, whatever library version encodes it."""
+        digest = xxhash.xxh3_128()
+        for array in (self.source, self.offset, self.ids.bounds, self.ids.values):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    rows: int
+    tokens: dict[str, int]
+    token_digest: str
+    file: Stamp
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    quota: int
+    tokens: int
+    documents: int
+    held_out_documents: int
+    skipped: dict[str, int]
+    validation: Stamp
+
+
+@dataclass(frozen=True)
+class Manifest:
+    digest: str
+    seq_len: int
+    shard_rows: int
+    turn_rows: int
+    end_of_text: int
+    tokenizer: Stamp
+    sources: dict[str, SourceSummary]
+    shards: tuple[Shard, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
+    def quotas(self) -> dict[str, int]:
+        return {name: source.quota for name, source in self.sources.items()}
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05d}"
+
+
+@dataclass(frozen=True)
+class MixtureFolder(StageFolder):
+    @classmethod
+    def at(cls, store: Store, name: str) -> "MixtureFolder":
+        return cls(store, f"mixtures/{name}")
+
+    @property
+    def marker(self) -> str:
+        return self.key("manifest.json")
+
+    @property
+    def tokenizer_key(self) -> str:
+        return self.key("tokenizer.json")
+
+    @property
+    def file_lists_key(self) -> str:
+        return self.key("files.json")
+
+    @property
+    def plan_key(self) -> str:
+        return self.key("plan.json")
+
+    def shard_key(self, number: int) -> str:
+        return self.key(f"shards/{shard_name(number)}.parquet")
+
+    def receipt_key(self, number: int) -> str:
+        return self.key(f"receipts/{shard_name(number)}.json")
+
+    def validation_key(self, source: str) -> str:
+        return self.key(f"validation/{source}.parquet")
+
+    def file_lists(self) -> FileLists | None:
+        return read_record(self.store, self.file_lists_key, FileLists)
+
+    def plan(self) -> Plan | None:
+        return read_record(self.store, self.plan_key, Plan)
+
+    def frozen_plan(self) -> Plan:
+        if plan := self.plan():
+            return plan
+        raise DamagedError(f"{self.store.location(self.plan_key)} vanished during the run. Run again.")
+
+    def manifest(self) -> Manifest | None:
+        return read_record(self.store, self.marker, Manifest)
+
+    def finished_manifest(self) -> Manifest:
+        if manifest := self.manifest():
+            return manifest
+        raise TokenloomError(f"{self.location} is not finished. Run `tokenloom materialize` first.")
+
+    def receipt(self, number: int) -> Shard | None:
+        return read_record(self.store, self.receipt_key(number), Shard)
+
+    def built_shards(self) -> set[int]:
+        """The shards that have both their file and their receipt."""
+        files, receipts = (
+            {int(found[1]) for key in self.store.keys(self.key(folder)) if (found := re.match(r"shard-(\d+)\.", key))}
+            for folder in ("shards", "receipts")
+        )
+        return files & receipts
+
+    def write_shard(self, number: int, rows: Rows) -> Shard:
+        """Store a shard and then its receipt. A shard that was built before must hold the same tokens again."""
+        digest = rows.digest()
+        if (earlier := self.receipt(number)) and earlier.token_digest != digest:
+            raise DamagedError(
+                f"The shard came out with other tokens than {self.store.location(self.receipt_key(number))} records, "
+                "so it was not stored. Build the mixture anew: `tokenloom run` with --restart mixture."
+            )
+        source = pa.array(rows.names, pa.string()).take(to_arrow(rows.source))
+        table = pa.table([source, to_arrow(rows.offset), rows.ids.to_arrow()], schema=SHARD_SCHEMA)
+        with self.store.staged() as local:
+            pq.write_table(
+                table,
+                local,
+                row_group_size=max(1, ROW_GROUP_TOKENS // int(rows.ids.lengths.max())),
+                compression="zstd",
+                compression_level=1,
+                use_dictionary=["source"],
+                column_encoding={"input_ids.list.element": "BYTE_STREAM_SPLIT"},
+                write_statistics=["source", "offset"],
+            )
+            stamp = self.store.commit(local, self.shard_key(number))
+        shard = Shard(number, len(table), rows.tokens(), digest, stamp)
+        write_record(self.store, self.receipt_key(number), shard)
+        return shard
+
+    def read_shard(self, shard: Shard) -> Rows:
+        """Read a shard, checked against its recorded checksum."""
+        table = read_table(self.store, self.shard_key(shard.number), shard.file)
+        names = list(shard.tokens)
+        source = np.array([names.index(name) for name in table["source"].to_pylist()], np.int64)
+        return Rows(names, source, table["offset"].to_numpy(), Ragged.from_arrow(table["input_ids"]))

@@ -1,0 +1,81 @@
+"""Format versions: dataclasses as JSON, Arrow tables as Parquet, and fingerprints of both kinds of input."""
+
+import hashlib
+from typing import Any, TypeVar
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenloom.configs.errors import DamagedError, TokenloomError
+from tokenloom.storage.store import Stamp, Store
+
+FORMAT = 1
+_FORMAT_KEY = b"tokenloom.format"
+
+T = TypeVar("T")
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def fingerprint(value: Any) -> str:
+    """A digest of plain data or dataclasses that ignores the order of keys."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def encode_record(record: Any) -> bytes:
+    return msgspec.json.format(msgspec.json.encode({"format": FORMAT, **msgspec.to_builtins(record)}), indent=1)
+
+
+def write_record(store: Store, key: str, record: Any) -> None:
+    store.write(key, encode_record(record))
+
+
+def create_record(store: Store, key: str, record: T) -> T:
+    """Store the record unless one is there, and return the stored one."""
+    return _decode(store.create(key, encode_record(record)), type(record), store.location(key))
+
+
+def read_record(store: Store, key: str, kind: type[T]) -> T | None:
+    """The stored record, or None if there is none."""
+    try:
+        return _decode(store.read(key), kind, store.location(key))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _decode(data: bytes, kind: type[T], location: str) -> T:
+    try:
+        _check_format(msgspec.json.decode(data, type=_Header).format, location)
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DamagedError(f"{location} is damaged ({error}). Restore it, or delete it and run again.") from None
+
+
+def versioned(schema: pa.Schema) -> pa.Schema:
+    return schema.with_metadata({_FORMAT_KEY: str(FORMAT)})
+
+
+def write_table(store: Store, key: str, table: pa.Table) -> Stamp:
+    with store.staged() as local:
+        pq.write_table(table.cast(versioned(table.schema)), local, compression="zstd", write_page_checksum=True)
+        return store.commit(local, key)
+
+
+def read_table(store: Store, key: str, stamp: Stamp | None = None) -> pa.Table:
+    data = store.read_checked(key, stamp)
+    try:
+        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+    except (pa.ArrowException, OSError) as error:
+        raise DamagedError(f"{store.location(key)} is not readable Parquet ({error}).") from None
+    _check_format(int((table.schema.metadata or {}).get(_FORMAT_KEY, FORMAT)), store.location(key))
+    return table
+
+
+def _check_format(found: int, location: str) -> None:
+    if found > FORMAT:
+        raise TokenloomError(
+            f"{location} has format {found}, and this Tokenloom reads up to {FORMAT}. Upgrade Tokenloom to open it."
+        )

@@ -1,0 +1,108 @@
+"""A training stage in the store: its checkpoints and its finished model."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.configs.errors import TokenloomError
+from tokenloom.storage.records import fingerprint, read_record, write_record
+from tokenloom.storage.stages import StageFolder
+from tokenloom.storage.store import Stamp, Store
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Held-out figures after some steps: loss by source, or the pass rate."""
+
+    step: int
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How far a stage has come. In RL a step is a batch, and so also the version of the weights."""
+
+    step: int = 0
+    tokens: dict[str, int] = field(default_factory=dict)
+    held_out: tuple[Measurement, ...] = ()
+    scheduler: dict[str, Any] | None = None
+    batches_without_advantage: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The marker of a checkpoint or a model: where training stood, and the files beside it."""
+
+    standing: Standing
+    files: dict[str, Stamp]
+
+    @property
+    def digest(self) -> str:
+        return fingerprint({name: self.files[name] for name in ("model.safetensors", "tokenizer.json")})
+
+
+@dataclass(frozen=True)
+class RunFolder(StageFolder):
+    @classmethod
+    def at(cls, store: Store, run: str, stage: str) -> "RunFolder":
+        return cls(store, f"runs/{run}/{stage}")
+
+    @property
+    def marker(self) -> str:
+        return self.key("model/tokenloom.json")
+
+    def model(self) -> Snapshot | None:
+        return read_record(self.store, self.marker, Snapshot)
+
+    def finished_model(self) -> Snapshot:
+        if model := self.model():
+            return model
+        raise TokenloomError(f"There is no finished model in {self.location}. Run that stage first.")
+
+    def read_model(self, *names: str) -> dict[str, bytes]:
+        """The named files of the finished model, checked."""
+        files = self.finished_model().files
+        return {name: self.store.read_checked(self.key(f"model/{name}"), files[name]) for name in names}
+
+    def write_model(self, standing: Standing, files: Mapping[str, bytes]) -> None:
+        self._write_snapshot(self.marker, standing, files)
+
+    def checkpoint_key(self, step: int, name: str = "checkpoint.json") -> str:
+        return self.key(f"checkpoints/step-{step:08d}/{name}")
+
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that have a whole checkpoint, oldest first."""
+        keys = self.store.keys(self.key("checkpoints"))
+        return [int(found[1]) for key in keys if (found := re.fullmatch(r"step-(\d+)/checkpoint\.json", key))]
+
+    def newest_step(self) -> int:
+        return max(self.checkpoint_steps(), default=0)
+
+    def checkpoint(self, step: int) -> Snapshot:
+        if snapshot := read_record(self.store, self.checkpoint_key(step), Snapshot):
+            return snapshot
+        raise TokenloomError(f"{self.store.location(self.checkpoint_key(step))} is missing. Restart the stage.")
+
+    def read_checkpoint(self, step: int, name: str) -> bytes:
+        return self.store.read_checked(self.checkpoint_key(step, name), self.checkpoint(step).files[name])
+
+    def write_checkpoint(self, standing: Standing, files: Mapping[str, bytes], keep: int) -> None:
+        """Add a checkpoint, and only then drop all but the newest `keep`."""
+        self._write_snapshot(self.checkpoint_key(standing.step), standing, files)
+        for step in self.checkpoint_steps()[:-keep]:
+            self.store.delete(self.checkpoint_key(step))
+            self.store.delete_folder(self.checkpoint_key(step).rpartition("/")[0])
+
+    def trim_checkpoint(self, step: int, name: str) -> None:
+        """Drop one file of a checkpoint, from its marker first."""
+        snapshot = self.checkpoint(step)
+        kept = {other: stamp for other, stamp in snapshot.files.items() if other != name}
+        write_record(self.store, self.checkpoint_key(step), Snapshot(snapshot.standing, kept))
+        self.store.delete(self.checkpoint_key(step, name))
+
+    def _write_snapshot(self, marker: str, standing: Standing, files: Mapping[str, bytes]) -> None:
+        self.store.delete(marker)
+        folder = marker.rpartition("/")[0]
+        stamps = {name: self.store.write(f"{folder}/{name}", data) for name, data in files.items()}
+        write_record(self.store, marker, Snapshot(standing, stamps))
