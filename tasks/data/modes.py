@@ -1,0 +1,127 @@
+"""The modes: what a record means to pretraining, SFT and RL."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tokenloom.tasks.data.chat import Conversation, Turn
+from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
+from tokenloom.tasks.sandbox.suite import Suite
+
+T = TypeVar("T")
+
+_KINDS = {str: "text", list: "a list"}
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Repository:
+    """`files` holds paths and contents. A content is None where the record's was null."""
+
+    name: str
+    files: Sequence[tuple[str, str | None]]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`statement` asks for code in words. `opening`, if any, is the start of the program that answers it."""
+
+    name: str
+    statement: str
+    opening: str
+    suite: Suite
+
+
+def _field(record: Any, name: str, kind: type[T], layout: str) -> T | None:
+    """A field that must be there, though it may be null."""
+    if not isinstance(record, dict) or name not in record:
+        has = f"it has {', '.join(list(record)[:20]) or 'none'}" if isinstance(record, dict) else "it is not an object"
+        raise BadRecord(f"there is no field `{name}` ({has}). {layout}")
+    if record[name] is not None and not isinstance(record[name], kind):
+        raise BadRecord(f"`{name}` should be {_KINDS[kind]}, not {type(record[name]).__name__}. {layout}")
+    return record[name]
+
+
+def _required(record: Any, name: str, kind: type[T], layout: str) -> T:
+    if (value := _field(record, name, kind, layout)) is None:
+        raise BadRecord(f"`{name}` is null. {layout}")
+    return value
+
+
+class PretrainMode(Dataset[Text | Repository]):
+    _TEXT = "A source of `kind: text` needs `text`, and one of `kind: repository` needs `repo_path` and `files`."
+    _REPOSITORY = "A repository has `repo_path` and `files`, each file with `file_path` and `content`."
+
+    @property
+    def columns(self) -> Sequence[str]:
+        if self.config.kind == "repository":
+            return ("repo_path", "files.file_path", "files.content")
+        return ("text", "url", "id")
+
+    def parse(self, record: Record) -> Text | Repository:
+        if self.config.kind == "text":
+            name = record.get("url") or record.get("id")
+            return Text("" if name is None else str(name), _field(record, "text", str, self._TEXT) or "")
+        layout = self._REPOSITORY
+        name = _field(record, "repo_path", str, layout) or ""
+        files = [file for file in _field(record, "files", list, layout) or () if file is not None]
+        return Repository(
+            name,
+            [(_field(file, "file_path", str, layout) or "", _field(file, "content", str, layout)) for file in files],
+        )
+
+
+class SftMode(Dataset[Conversation]):
+    _LAYOUT = 'A conversation is {"messages": [{"role": "user", "content": ...}, {"role": "assistant", ...}]}.'
+    _ROLES = ("system", "user", "assistant")
+
+    def parse(self, record: Record) -> Conversation:
+        turns = tuple(
+            Turn(
+                _required(turn, "role", str, self._LAYOUT).strip().lower(),
+                _required(turn, "content", str, self._LAYOUT),
+            )
+            for turn in _required(record, "messages", list, self._LAYOUT)
+        )
+        if strange := [turn.role for turn in turns if turn.role not in self._ROLES]:
+            raise BadRecord(f"the role {strange[0][:40]!r} is unknown. Use one of {', '.join(self._ROLES)}.")
+        if not any(turn.role == "assistant" for turn in turns):
+            raise BadRecord("the conversation has no assistant turn to learn from. Add one, or remove the record.")
+        return turns
+
+
+class RlMode(Dataset[Problem]):
+    _LAYOUT = "A problem has `prompt`, `test` and `entry_point` (HumanEval), or `text` and `test_list` (MBPP)."
+
+    def parse(self, record: Record) -> Problem:
+        name = "" if record.get("task_id") is None else str(record["task_id"])
+        try:
+            return self._humaneval(name, record) if record.get("entry_point") else self._mbpp(name, record)
+        except BadRecord:
+            raise
+        except ValueError as error:
+            raise BadRecord(f"its tests cannot be used: {str(error).rstrip('.')}. Correct or remove it.") from None
+
+    def _humaneval(self, name: str, record: Record) -> Problem:
+        prompt, test, entry = (_required(record, key, str, self._LAYOUT) for key in ("prompt", "test", "entry_point"))
+        statement = f"Complete this function.\n```python\n{prompt.strip()}\n```"
+        return Problem(name, statement, prompt, Suite.humaneval(prompt, test, entry))
+
+    def _mbpp(self, name: str, record: Record) -> Problem:
+        asserts = self._lines(_required(record, "test_list", list, self._LAYOUT))
+        statement = _required(record, "prompt" if record.get("prompt") else "text", str, self._LAYOUT)
+        setup = self._lines([*(record.get("test_imports") or ()), record.get("test_setup_code") or ""])
+        suite = Suite.mbpp("\n".join(setup), asserts)
+        if not all(f"{function}(" in statement for function in suite.names):  # the model must learn the name somewhere
+            statement += f"\nYour code should pass this test:\n{asserts[0]}"
+        return Problem(name, statement, "", suite)
+
+    def _lines(self, code: list[Any]) -> list[str]:
+        if not all(isinstance(line, str) for line in code):
+            raise BadRecord(f"its tests and their set-up should be text. {self._LAYOUT}")
+        return code

@@ -1,0 +1,138 @@
+"""The quickstart's four files, served as `quickstart://NAME` and made in memory from this Python installation."""
+
+import hashlib
+import io
+import itertools
+import json
+import sysconfig
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenloom.tasks.draws import seed_of
+
+PROTOCOL = "quickstart"
+
+_PACKAGES = """
+    collections concurrent/futures ctypes curses dbm email/mime html http importlib importlib/metadata
+    importlib/resources json logging re sqlite3 tomllib urllib wsgiref xml/dom xml/etree xml/sax xmlrpc zoneinfo
+"""
+_PAGE_CHARS = 1500
+
+# Each operation's wording, its operator, and the wrong operator that is planted in its place.
+_OPERATIONS = (("plus", "+", "-"), ("minus", "-", "+"), ("times", "*", "%"), ("modulo", "%", "*"))
+_FUNCTIONS = ("f", "g", "step", "apply", "update", "convert")
+_ARGUMENTS = ("x", "n", "value", "count", "size")
+
+
+def _stdlib() -> bytes:
+    """Packages of the standard library, one repository each, in The Stack v3's layout."""
+    root = Path(sysconfig.get_path("stdlib"))
+    repositories = [
+        {
+            "repo_path": f"python/{package}",
+            "files": [
+                {"file_path": path.name, "content": path.read_text("utf-8")}
+                for path in sorted((root / package).glob("*.py"))
+            ],
+        }
+        for package in _PACKAGES.split()
+    ]
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(repositories), file, row_group_size=1, compression="none")
+    return file.getvalue()
+
+
+def _prose() -> bytes:
+    """The language reference that `help()` shows, cut into pages. Topics overlap, so each paragraph is taken once."""
+    from pydoc_data.topics import topics
+
+    pages: list[dict[str, str]] = []
+    paragraphs = {paragraph: topic for topic, text in topics.items() for paragraph in text.split("\n\n")}
+    for paragraph, topic in paragraphs.items():
+        if not pages or len(pages[-1]["text"]) > _PAGE_CHARS:
+            pages.append({"id": f"{topic}-{len(pages)}", "text": ""})
+        pages[-1]["text"] += f"{paragraph}\n\n"
+    return _jsonl(pages)
+
+
+@dataclass(frozen=True)
+class _Exercise:
+    function: str
+    argument: str
+    operation: tuple[str, str, str]
+    number: int
+
+    @property
+    def request(self) -> str:
+        return f"Write {self.function}({self.argument}) to return {self.argument} {self.operation[0]} {self.number}."
+
+    def answer(self, operator: str) -> str:
+        return f"def {self.function}({self.argument}):\n    return {self.argument} {operator} {self.number}"
+
+
+def _exercises(for_rl: bool) -> list[_Exercise]:
+    """A third of the exercises are for RL, and SFT never sees those."""
+    every = itertools.starmap(_Exercise, itertools.product(_FUNCTIONS, _ARGUMENTS, _OPERATIONS, range(2, 10)))
+    return [exercise for exercise in every if (seed_of(exercise.request) % 3 == 0) == for_rl]
+
+
+def _chats() -> bytes:
+    """Each request is answered twice: once rightly, and once with the planted bug."""
+    return _jsonl(
+        {
+            "messages": [
+                {"role": "user", "content": each.request},
+                {"role": "assistant", "content": each.answer(operator)},
+            ]
+        }
+        for each in _exercises(for_rl=False)
+        for operator in each.operation[1:]
+    )
+
+
+def _problems() -> bytes:
+    return _jsonl(
+        {
+            "task_id": f"toy/{index}",
+            "text": each.request,
+            "test_list": [f"assert {each.function}({x}) == {x} {each.operation[1]} {each.number}" for x in (3, 20, 71)],
+        }
+        for index, each in enumerate(_exercises(for_rl=True))
+    )
+
+
+def _jsonl(records: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+
+_FILES: dict[str, Callable[[], bytes]] = {
+    "stdlib.parquet": cache(_stdlib),
+    "prose.jsonl": cache(_prose),
+    "chats.jsonl": cache(_chats),
+    "problems.jsonl": cache(_problems),
+}
+
+
+class QuickstartFileSystem(fsspec.AbstractFileSystem):
+    protocol = PROTOCOL
+
+    def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
+        return [self.info(name) if detail else name for name in _FILES if self._strip_protocol(path) in ("", name)]
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        if not (name := self._strip_protocol(path)):
+            return {"name": name, "type": "directory", "size": 0}
+        data = self._open(name).getvalue()
+        return {"name": name, "type": "file", "size": len(data), "ETag": hashlib.sha256(data).hexdigest()}
+
+    def _open(self, path: str, mode: str = "rb", **kwargs: Any) -> io.BytesIO:
+        if path not in _FILES or mode != "rb":
+            raise FileNotFoundError(path)
+        return io.BytesIO(_FILES[path]())

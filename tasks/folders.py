@@ -1,0 +1,25 @@
+"""Where a recipe's stages lie in its store."""
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.storage.mixtures import MixtureFolder
+from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.stages import StageFolder
+from tokenloom.storage.store import Store
+
+
+def mixture_folder(recipe: Recipe) -> MixtureFolder:
+    return MixtureFolder.at(Store(recipe.store), recipe.mixture_name)
+
+
+def run_folder(recipe: Recipe, stage: str) -> RunFolder:
+    return RunFolder.at(Store(recipe.store), recipe.name, stage)
+
+
+def stage_folder(recipe: Recipe, stage: str) -> StageFolder:
+    return mixture_folder(recipe) if stage == "mixture" else run_folder(recipe, stage)
+
+
+def start_folder(recipe: Recipe, stage: str) -> RunFolder | None:
+    """The stage whose model this one starts from, or None if it starts from fresh weights."""
+    start = recipe.start_of(stage)
+    return RunFolder.at(Store(recipe.store), *start) if start else None

@@ -1,0 +1,98 @@
+"""Makes a mixture's tokenizer: trains a byte-level BPE, or fits a loaded one with our control tokens."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from tokenloom.configs.errors import DataError, RecipeError
+from tokenloom.configs.schema import TrainTokenizerBlock
+from tokenloom.storage.mixtures import Unit
+from tokenloom.tasks.data.modes import Text
+from tokenloom.tasks.data.vocabulary import CONTROL_NAMES, Vocabulary, control_name
+from tokenloom.tasks.mixture.sources import Source
+
+# Qwen2's pattern. fastokens recognises this exact string, and is over four times slower on any other spelling of it.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SAMPLE_UNITS = 8
+_SAMPLE_TEXT_CHARS = 50_000
+_PROBE = "def größe(x):\r\n\treturn  x ** 12345  # <|endoftext|> isn't 中文 🙂\n\n    "
+
+
+def train_tokenizer(block: TrainTokenizerBlock, sources: Sequence[tuple[Source, Sequence[Unit]]]) -> bytes:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=block.vocab_size,
+        special_tokens=[names[0] for names in CONTROL_NAMES.values()],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    budget = block.sample_chars // len(sources)
+    tokenizer.train_from_iterator(
+        [text for source, units in sources for text in _sample(source, units, budget)], trainer
+    )
+    return tokenizer.to_str().encode()
+
+
+def _sample(source: Source, units: Sequence[Unit], chars: int) -> Iterator[str]:
+    """Up to `chars` of training text, spread over the source's first units. Shares and totals play no part."""
+    for number, unit in enumerate(units):
+        left = share = chars // max(1, min(_SAMPLE_UNITS, len(units)) - number)
+        for text in _texts(source, unit):
+            taken = text[: min(left, _SAMPLE_TEXT_CHARS)]
+            yield taken
+            if (left := left - len(taken)) <= 0:
+                break
+        if (chars := chars - share + left) <= 0:
+            return
+
+
+def _texts(source: Source, unit: Unit) -> Iterator[str]:
+    for _, document in source.documents(unit, Counter()):
+        if not source.rules.holds_out(document):
+            yield from [document.text] if isinstance(document, Text) else (text or "" for _, text in document.files)
+
+
+def load_tokenizer(location: str) -> bytes:
+    """Read a tokenizer from a file, a folder or the Hub. Its own control tokens keep their ids, and ours are added."""
+    try:
+        tokenizer = Tokenizer.from_str(json.dumps(json.loads(_fetch(location).read_bytes())))
+    except Exception as error:  # `tokenizers` raises a bare Exception
+        raise DataError(
+            f"The tokenizer {location} cannot be loaded: {str(error).splitlines()[0].rstrip('.')}. "
+            "Set mixture.tokenizer.load to a tokenizer.json, a folder that holds one, or a model on the Hub."
+        ) from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    # Some tokenizers have these tokens without marking them special, which would let a user's text turn into them.
+    tokenizer.add_special_tokens([AddedToken(control_name(role, added), special=True) for role in CONTROL_NAMES])
+    definition = tokenizer.to_str().encode()
+    tokenizer.encode_special_tokens = True
+    try:
+        if Vocabulary(definition).encode([_PROBE]).values.tolist() != tokenizer.encode(_PROBE, None, False, False).ids:
+            raise ValueError("its ids differ from those of the `tokenizers` library")
+    except (ValueError, AttributeError, RuntimeError) as error:
+        raise RecipeError(
+            f"The encoder cannot run the tokenizer {location}: {error}. Load a byte-level BPE, or train one."
+        ) from None
+    return definition
+
+
+def _fetch(location: str) -> Path:
+    if (path := Path(location)).is_absolute():
+        return path / "tokenizer.json" if path.is_dir() else path
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(location, "tokenizer.json"))

@@ -1,0 +1,58 @@
+"""A progress bar with its rate and time left. Where there is no terminal, a line now and then."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+_LINE_SECONDS = 15
+
+
+def short(number: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e4, "K")):
+        if number >= size:
+            return f"{number / (1e3 if suffix == 'K' else size):,.1f}{suffix}"
+    return f"{number:,.0f}" if number >= 100 or number == int(number) else f"{number:.1f}"
+
+
+class Bar:
+    def __init__(self, display: Progress, label: str, total: int, unit: str, done: int) -> None:
+        self._display, self._label, self._total, self._unit = display, label, total, unit
+        self.done = self._done_before = done
+        self._started = self._printed = time.monotonic()
+        self._note = ""
+        self._task = display.add_task(label, total=total, completed=done, text=self.text())
+
+    def advance(self, amount: int = 1, note: str = "") -> None:
+        self.done = min(self._total, self.done + amount)
+        self._note = note or self._note
+        self._display.update(self._task, completed=self.done, text=self.text())
+        if time.monotonic() - self._printed > _LINE_SECONDS and self.done < self._total:
+            self.print_line()
+
+    def text(self) -> str:
+        elapsed = time.monotonic() - self._started
+        parts = [f"{short(self.done)}/{short(self._total)} {self._unit}"]
+        if gained := self.done - self._done_before:
+            left = timedelta(seconds=round((self._total - self.done) * elapsed / gained))
+            parts += [f"{short(gained / elapsed)}/s", f"{left} left" if self.done < self._total else f"{elapsed:.0f} s"]
+        return "  ".join(filter(None, [*parts, self._note]))
+
+    def print_line(self) -> None:
+        self._printed = time.monotonic()
+        if not console.is_terminal:
+            console.print(f"{self._label:<9} {self.text()}", soft_wrap=True)
+
+
+@contextmanager
+def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Bar]:
+    columns = (TextColumn("{task.description:<9}"), BarColumn(20), TextColumn("{task.fields[text]}", markup=False))
+    with Progress(*columns, console=console, refresh_per_second=4, disable=not console.is_terminal) as display:
+        bar = Bar(display, label, total, unit, done)
+        yield bar
+        bar.print_line()

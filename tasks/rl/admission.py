@@ -1,0 +1,44 @@
+"""Decides whether a group may be trained on, and each member's advantage."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from tokenloom.storage.batches import Trajectory
+
+
+def group_admissible(group: Sequence[Trajectory], current_version: int, max_lag: int, expected_size: int) -> bool:
+    """Whether the group may update the weights that are at `current_version`."""
+    return refusal(group, current_version, max_lag, expected_size) is None
+
+
+def refusal(group: Sequence[Trajectory], current_version: int, max_lag: int, expected_size: int) -> str | None:
+    """Why the group may not be trained on, or None if it may."""
+    if not group or len(group) != expected_size:
+        return "wrong size"
+    if len({member.group_id for member in group}) > 1:
+        return "mixed groups"
+    if len({member.sample for member in group}) < len(group):
+        return "duplicated member"
+    return next(filter(None, (_member_refusal(member, current_version, max_lag) for member in group)), None)
+
+
+def _member_refusal(member: Trajectory, current_version: int, max_lag: int) -> str | None:
+    if member.finish not in ("stop", "length") or member.reward is None:
+        return "incomplete"
+    if not len(member.ids):
+        return "empty"
+    if not len(member.ids) == len(member.logprobs) == len(member.versions):
+        return "misaligned"
+    if not all(map(math.isfinite, [member.reward, *member.logprobs])):
+        return "non-finite"
+    if min(member.versions) < current_version - max_lag:
+        return "stale version"
+    if max(member.versions) > current_version:
+        return "future version"
+    return None
+
+
+def advantages(rewards: Sequence[float]) -> list[float]:
+    mean = statistics.mean(rewards)  # exact, so that equal rewards give exact zeros
+    return [reward - mean for reward in rewards]

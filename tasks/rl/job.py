@@ -1,0 +1,17 @@
+"""What RL's sampler and trainer are given."""
+
+from dataclasses import dataclass
+
+from tokenloom.storage.runs import RunFolder
+from tokenloom.tasks.model.samples import Sampling
+from tokenloom.tasks.train.job import Learning
+
+
+@dataclass(frozen=True)
+class RlJob:
+    learning: Learning
+    start: RunFolder
+    sampling: Sampling
+    group_size: int
+    max_lag: int
+    patience: int

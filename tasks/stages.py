@@ -1,0 +1,53 @@
+"""A stage's life: whether it is done, an attempt at it, and restarting it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.storage.locks import lock
+from tokenloom.tasks.bindings import bind
+from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
+
+
+def is_done(recipe: Recipe, stage: str) -> bool:
+    if stage == "mixture":
+        folder = mixture_folder(recipe)
+        manifest = folder.manifest()
+        return manifest is not None and folder.built_shards() >= set(range(len(manifest.shards)))
+    model = run_folder(recipe, stage).model()
+    return model is not None and (stage != "rl" or recipe.rl is None or model.standing.step == recipe.rl.batches)
+
+
+@contextmanager
+def attempt(recipe: Recipe, stage: str) -> Iterator[None]:
+    """Work on a stage under its binding, and leave a failure's message for `status`."""
+    folder = stage_folder(recipe, stage)
+    # A mixture needs no lock: whoever writes one of its objects writes the same.
+    with nullcontext() if stage == "mixture" else lock(folder.store, folder.folder):
+        bind(recipe, stage)
+        folder.clear_failure()
+        try:
+            yield
+        except Exception as error:
+            with suppress(Exception):  # the store itself may be what failed
+                if folder.binding():
+                    folder.record_failure(str(error))
+            raise
+
+
+def dependants(recipe: Recipe, stage: str) -> list[str]:
+    """The stage, and the recipe's later stages that build on it."""
+    found = [stage]
+    for later in recipe.stages[recipe.stages.index(stage) + 1 :]:
+        if (later == "pretrain" and "mixture" in found) or recipe.start_of(later) in [(recipe.name, s) for s in found]:
+            found.append(later)
+    return found
+
+
+def restart(recipe: Recipe, stage: str) -> list[str]:
+    """Set the stage and its dependants aside, the last first, and return where they went."""
+    folders = [stage_folder(recipe, each) for each in reversed(dependants(recipe, stage))]
+    with ExitStack() as held:
+        for folder in folders:
+            held.enter_context(lock(folder.store, folder.folder))
+        return [location for folder in folders if (location := folder.set_aside())]
