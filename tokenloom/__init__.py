@@ -1,1 +1,56 @@
-"""Tokenloom."""
+"""Exact token mixtures, pretraining, SFT and RL for small code models. Each name is imported on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenloom.configs.errors import RecipeError, TokenloomError
+    from tokenloom.configs.flagship import SOURCE_KEYS, SOURCES, TARGET_SHARES, TARGET_SOURCE_TOKENS, TOTAL_TOKENS
+    from tokenloom.configs.loader import load_recipe
+    from tokenloom.pipeline import run
+    from tokenloom.storage.batches import Trajectory
+    from tokenloom.tasks.data.factory import DatasetFactory
+    from tokenloom.tasks.mixture.scheduler import TokenCreditScheduler
+    from tokenloom.tasks.rl.admission import group_admissible
+    from tokenloom.tasks.rl.publisher import PublishRefused, WeightPublisher
+
+_MODULES = {
+    "configs.errors": ("RecipeError", "TokenloomError"),
+    "configs.flagship": ("SOURCES", "SOURCE_KEYS", "TARGET_SHARES", "TARGET_SOURCE_TOKENS", "TOTAL_TOKENS"),
+    "configs.loader": ("load_recipe",),
+    "pipeline": ("run",),
+    "storage.batches": ("Trajectory",),
+    "tasks.data.factory": ("DatasetFactory",),
+    "tasks.mixture.scheduler": ("TokenCreditScheduler",),
+    "tasks.rl.admission": ("group_admissible",),
+    "tasks.rl.publisher": ("PublishRefused", "WeightPublisher"),
+}
+
+__all__ = [
+    "SOURCES",
+    "SOURCE_KEYS",
+    "TARGET_SHARES",
+    "TARGET_SOURCE_TOKENS",
+    "TOTAL_TOKENS",
+    "DatasetFactory",
+    "PublishRefused",
+    "RecipeError",
+    "TokenCreditScheduler",
+    "TokenloomError",
+    "Trajectory",
+    "WeightPublisher",
+    "group_admissible",
+    "load_recipe",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,152 @@
+"""The command line. Each command imports what it needs, so that `--help` and the reading commands start quickly."""
+
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenloom.configs.errors import TokenloomError
+
+if TYPE_CHECKING:
+    from tokenloom.configs.schema import Recipe
+
+app = typer.Typer(
+    help="Exact token mixtures, pretraining, SFT and RL for small code models, on Prefect.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or quickstart, nanocoder or minicoder.")
+]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key.")]
+
+
+def _load(recipe: str, overrides: list[str] | None) -> "Recipe":
+    from tokenloom.configs.loader import load_recipe
+
+    return load_recipe(recipe, overrides or ())
+
+
+def _arguments(recipe: str, overrides: list[str] | None) -> str:
+    """The recipe as typed, for the commands that a report suggests."""
+    return shlex.join([recipe, *(word for each in overrides or () for word in ("--set", each))])
+
+
+def _work(
+    recipe: str,
+    overrides: list[str] | None,
+    stage: str | None,
+    restart: str | None = None,
+    shards: list[int] | None = None,
+) -> None:
+    from tokenloom import pipeline, reports
+
+    loaded = _load(recipe, overrides)
+    if not pipeline.run(loaded, stage, restart, shards or ()):
+        print("Nothing to do: the store already has all of it.")
+    reports.print_summary(loaded, [stage] if stage else loaded.stages, _arguments(recipe, overrides))
+
+
+@app.command()
+def run(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    restart: Annotated[str | None, typer.Option(metavar="STAGE", help="Set it and its dependants aside first.")] = None,
+) -> None:
+    """Run every stage of the recipe. Finished work is skipped, and unfinished work resumes."""
+    _work(recipe, overrides, None, "mixture" if restart == "materialize" else restart)
+
+
+@app.command()
+def materialize(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Worker processes.")] = None,
+    shard: Annotated[list[int] | None, typer.Option(metavar="N", help="Rebuild only this shard.")] = None,
+) -> None:
+    """Build the mixture's shards."""
+    _work(recipe, [*(overrides or ()), *([f"mixture.workers={workers}"] if workers else [])], "mixture", shards=shard)
+
+
+@app.command()
+def pretrain(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Pretrain on the mixture."""
+    _work(recipe, overrides, "pretrain")
+
+
+@app.command()
+def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Fine-tune on conversations."""
+    _work(recipe, overrides, "sft")
+
+
+@app.command()
+def rl(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train on programming problems, rewarded by their tests."""
+    _work(recipe, overrides, "rl")
+
+
+@app.command()
+def plan(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Show quotas, rows, shards, steps, parameters and storage. Reads no data."""
+    from tokenloom.reports import print_plan
+
+    print_plan(_load(recipe, overrides))
+
+
+@app.command()
+def status(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show what is done, missing or failed, and the command that continues it."""
+    from tokenloom.reports import print_status
+
+    print_status(_load(recipe, overrides), _arguments(recipe, overrides), as_json)
+
+
+@app.command()
+def verify(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Recount and rehash what is stored, and name each damaged object."""
+    from tokenloom.reports import print_verification
+
+    print_verification(_load(recipe, overrides), _arguments(recipe, overrides))
+
+
+@app.command()
+def generate(
+    recipe: RecipeName,
+    prompt: Annotated[str, typer.Argument(help="A request after SFT. Before SFT, a text to continue.")],
+    overrides: Overrides = None,
+    stage: Annotated[str | None, typer.Option(help="Use this stage's model.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    seed: int = 0,
+) -> None:
+    """Sample from the recipe's newest model."""
+    from tokenloom.tasks.generate import generate_text
+
+    print(generate_text(_load(recipe, overrides), prompt, stage, max_new_tokens, temperature, seed))
+
+
+@app.command()
+def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 4200) -> None:
+    """Open the Prefect UI on the history of past runs."""
+    from tokenloom.server import show_ui
+
+    show_ui(port)
+
+
+def main() -> None:
+    try:
+        app()
+    except TokenloomError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"Error: {error}. Finished work is kept: mend that and run the command again.", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,31 @@
+"""Runs a recipe from this process: the checks first, and Prefect only if there is work."""
+
+from collections.abc import Sequence
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.server import prefect_api
+from tokenloom.tasks import stages
+from tokenloom.tasks.preflight import preflight
+from tokenloom.tasks.progress import console
+
+
+def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, shards: Sequence[int] = ()) -> list[str]:
+    """Run every stage of the recipe, or only `stage`, and return those that had work to do.
+
+    `restart` sets a stage and its dependants aside first. `shards` rebuilds only those shards of the mixture.
+    Worker processes import the calling script, so call this under `if __name__ == "__main__":`.
+    """
+    stage = "mixture" if shards else stage
+    pending = preflight(recipe, [stage] if stage else recipe.stages, restart, shards)
+    if not pending:
+        return pending
+    with prefect_api():
+        from tokenloom.flows import run as flows
+
+        for location in stages.restart(recipe, restart) if restart else ():
+            console.print(f"Set aside: {location}", soft_wrap=True)
+        if shards:
+            flows.materialize(recipe, list(shards))
+        else:
+            (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
+    return pending

@@ -1,0 +1,103 @@
+"""The Prefect API that a command talks to: the user's own server, or one embedded for the command's lifetime."""
+
+import fcntl
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.tasks.processes import Child
+from tokenloom.tasks.progress import console
+
+_DEFAULTS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    # Prefect's log goes to the UI. The terminal gets progress bars, and errors without their tracebacks.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    # A server records task runs one at a time by default, and falls minutes behind a mixture.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.5",
+}
+
+
+def set_prefect_defaults() -> None:
+    """Prefect reads these when it is first imported, here and in child processes."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    set_prefect_defaults()
+    from prefect import get_client
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+    settings = get_current_settings()
+    if settings.api.url:
+        with get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise RecipeError(
+                    f"The Prefect server at {settings.api.url} does not answer ({error}). Start it, or unset "
+                    "PREFECT_API_URL in the environment and in your Prefect profile to use an embedded one."
+                )
+        yield
+        return
+    console.print("Starting an embedded Prefect server.")
+    settings.home.mkdir(parents=True, exist_ok=True)
+    with Child("embedded Prefect server", __name__) as server:
+        with open(settings.home / "tokenloom.lock", "a") as migrating:  # two first starts would both create the tables
+            fcntl.flock(migrating, fcntl.LOCK_EX)
+            url = server.call("start_embedded")
+        with temporary_settings({PREFECT_API_URL: url}):
+            try:
+                yield
+            finally:
+                APILogWorker.drain_all(timeout=10)
+                EventsWorker.drain_all(timeout=10)
+
+
+def start_embedded() -> str:
+    """Serve the API on a free loopback port, from a thread of this process, and return its URL."""
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on"))
+    thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+    thread.start()
+    while not server.started:
+        if not thread.is_alive():
+            raise TokenloomError(
+                "The embedded Prefect server did not start, for the reason above. "
+                "Set PREFECT_HOME to an empty folder, or PREFECT_API_URL to a server of your own."
+            )
+        time.sleep(0.05)
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+
+
+def show_ui(port: int) -> None:
+    """Become a Prefect server with a UI, on the embedded server's history. With the user's own, say where its UI is."""
+    set_prefect_defaults()
+    from prefect.settings import get_current_settings
+
+    if (settings := get_current_settings()).api.url:
+        print(f"Runs go to the Prefect server at {settings.api.url}. Its UI is at {settings.ui_url}.")
+        return
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise RecipeError(f"Port {port} cannot be used: {error.strerror}. Give another with --port.") from None
+    print(f"The Prefect UI is starting at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    environment = os.environ | {"PREFECT_SERVER_UI_API_URL": "/api"}
+    os.execve(
+        sys.executable, [*command, "--host", "127.0.0.1", "--port", str(port), "--log-level", "error"], environment
+    )
