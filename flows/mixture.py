@@ -40,7 +40,8 @@ def _tokenize(folder: MixtureFolder, mixture: MixtureBlock) -> Plan:
     with progress("tokenize", mixture.total_tokens, "tokens") as bar:
         if not folder.store.exists(folder.tokenizer_key):
             tasks.tokenizer.submit(folder, mixture).result()
-        first_pass, failures = FirstPass(folder, mixture), {}
+        first_pass = FirstPass(folder, mixture)
+        failures: dict[str, Exception] = {}
         while wave := first_pass.next_wave(worker_count(mixture), failures):
             bar.advance(first_pass.covered - bar.done)
             failures |= _gather({tasks.tokenize.submit(job): job.key for job in wave}, bar)

@@ -25,7 +25,6 @@ def pretrain(recipe: Recipe) -> None:
 def sft(recipe: Recipe) -> None:
     """Pack the conversations, and train on their answers."""
     with attempt(recipe, "sft"), Child("trainer", _LOOP) as trainer:
-        packed = [] if read_prepared(run_folder(recipe, "sft")) else [tasks.pack.submit(recipe)]
-        for future in packed:
-            future.result()
-        tasks.train.submit("sft", trainer, sft_job(recipe), wait_for=packed).result()
+        if not read_prepared(run_folder(recipe, "sft")):
+            tasks.pack.submit(recipe).result()
+        tasks.train.submit("sft", trainer, sft_job(recipe)).result()

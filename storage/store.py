@@ -28,8 +28,8 @@ class Stamp:
 
     @classmethod
     def of(cls, file: IO[bytes]) -> "Stamp":
-        digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
-        return cls(file.tell(), digest.hexdigest())
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+        return cls(file.seek(0, os.SEEK_END), digest.hexdigest())
 
     @classmethod
     def of_bytes(cls, data: bytes) -> "Stamp":

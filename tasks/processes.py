@@ -7,11 +7,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
 from tokenloom.configs.errors import PassingError, TokenloomError
+
+# By default glibc gives large buffers back at once, and faulting them in again can take as long as the work on them.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+# OpenMP's threads wait by spinning. With the default count, one busy neighbour slows training thirty times over.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
 
 
 class ChildFailed(PassingError):
@@ -28,8 +33,8 @@ class Child:
     Any failure kills the child, so that nothing half-done survives into a retry.
     """
 
-    def __init__(self, name: str, target: str, *args: Any, env: Mapping[str, str] | None = None) -> None:
-        self._name, self._target, self._args, self._env = name, target, args, os.environ | dict(env or {})
+    def __init__(self, name: str, target: str, *args: Any) -> None:
+        self._name, self._target, self._args = name, target, args
         self._fresh = True
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
@@ -83,7 +88,7 @@ class Child:
                 [sys.executable, "-P", "-c", code],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=self._env,
+                env=KEEP_FREED_MEMORY | _BRIEF_SPIN | os.environ,
                 start_new_session=True,
             )
 

@@ -20,12 +20,13 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     if not pending:
         return pending
     with prefect_api():
+        from tokenloom.flows import mixture
         from tokenloom.flows import run as flows
 
         for location in stages.restart(recipe, restart) if restart else ():
             console.print(f"Set aside: {location}", soft_wrap=True)
         if shards:
-            flows.materialize(recipe, list(shards))
+            mixture.materialize(recipe, list(shards))
         else:
             (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
     return pending

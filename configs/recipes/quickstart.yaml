@@ -4,7 +4,8 @@
 name: quickstart
 
 mixture:
-  total_tokens: 400_000
+  seed: 3
+  total_tokens: 360_000
   seq_len: 128
   shard_rows: 1024
   holdout: 0.1
@@ -50,6 +51,6 @@ rl:
   group_size: 8
   max_lag: 2
   max_new_tokens: 24
-  learning_rate: 1.0e-4
+  learning_rate: 2.0e-4
   holdout: 0.15
   patience: 16

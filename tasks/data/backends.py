@@ -33,6 +33,7 @@ class JsonlBackend(Dataset[Any]):
             yield position, record
 
     def _values(self, unit: Unit) -> Iterator[tuple[int, Any]]:
+        lines: Iterator[str]
         with _open_json(unit.file) as (stream, encoding, is_array):
             if not is_array and encoding.startswith("utf-8") and not codec_of(unit.file.name):
                 lines = (line.decode("utf-8-sig") for line in _lines_starting_in(stream, unit))

@@ -10,7 +10,7 @@ from tokenloom.tasks.sandbox.suite import Suite
 
 T = TypeVar("T")
 
-_KINDS = {str: "text", list: "a list"}
+_KINDS: dict[type, str] = {str: "text", list: "a list"}
 
 
 @dataclass(frozen=True)

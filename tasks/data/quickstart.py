@@ -25,8 +25,8 @@ _PACKAGES = """
 """
 _PAGE_CHARS = 1500
 
-# Each operation's wording, its operator, and the wrong operator that is planted in its place.
-_OPERATIONS = (("plus", "+", "-"), ("minus", "-", "+"), ("times", "*", "%"), ("modulo", "%", "*"))
+_OPERATORS = {"plus": "+", "minus": "-", "times": "*", "modulo": "%"}
+_PLANTED_OPERATOR = "/"
 _FUNCTIONS = ("f", "g", "step", "apply", "update", "convert")
 _ARGUMENTS = ("x", "n", "value", "count", "size")
 
@@ -66,12 +66,16 @@ def _prose() -> bytes:
 class _Exercise:
     function: str
     argument: str
-    operation: tuple[str, str, str]
+    operation: str
     number: int
 
     @property
     def request(self) -> str:
-        return f"Write {self.function}({self.argument}) to return {self.argument} {self.operation[0]} {self.number}."
+        return f"Write {self.function}({self.argument}) to return {self.argument} {self.operation} {self.number}."
+
+    @property
+    def operator(self) -> str:
+        return _OPERATORS[self.operation]
 
     def answer(self, operator: str) -> str:
         return f"def {self.function}({self.argument}):\n    return {self.argument} {operator} {self.number}"
@@ -79,7 +83,7 @@ class _Exercise:
 
 def _exercises(for_rl: bool) -> list[_Exercise]:
     """A third of the exercises are for RL, and SFT never sees those."""
-    every = itertools.starmap(_Exercise, itertools.product(_FUNCTIONS, _ARGUMENTS, _OPERATIONS, range(2, 10)))
+    every = itertools.starmap(_Exercise, itertools.product(_FUNCTIONS, _ARGUMENTS, _OPERATORS, range(2, 10)))
     return [exercise for exercise in every if (seed_of(exercise.request) % 3 == 0) == for_rl]
 
 
@@ -93,7 +97,7 @@ def _chats() -> bytes:
             ]
         }
         for each in _exercises(for_rl=False)
-        for operator in each.operation[1:]
+        for operator in (each.operator, _PLANTED_OPERATOR)
     )
 
 
@@ -102,7 +106,7 @@ def _problems() -> bytes:
         {
             "task_id": f"toy/{index}",
             "text": each.request,
-            "test_list": [f"assert {each.function}({x}) == {x} {each.operation[1]} {each.number}" for x in (3, 20, 71)],
+            "test_list": [f"assert {each.function}({x}) == {x} {each.operator} {each.number}" for x in (3, 20, 71)],
         }
         for index, each in enumerate(_exercises(for_rl=True))
     )

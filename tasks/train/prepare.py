@@ -18,8 +18,10 @@ def fresh_shape(recipe: Recipe, vocab_size: int) -> Shape:
     """The shape of a model that is pretrained from fresh weights. Its context is a row of the mixture."""
     assert recipe.mixture
     model = recipe.model
-    derived = {"kv_heads": model.heads, "ffn_width": -(-model.width * 8 // (3 * 64)) * 64}
-    return Shape(vocab_size, recipe.mixture.seq_len, **derived | model.model_dump(exclude_none=True))
+    sizes = model.model_dump()
+    sizes["kv_heads"] = model.kv_heads or model.heads
+    sizes["ffn_width"] = model.ffn_width or -(-model.width * 8 // (3 * 64)) * 64
+    return Shape(vocab_size, recipe.mixture.seq_len, **sizes)
 
 
 def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | None = None) -> Learning:
@@ -42,10 +44,9 @@ def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | N
 def check_same_tokenizer(recipe: Recipe) -> None:
     """Pretraining from another model needs the mixture in that model's tokens."""
     mixture, start = mixture_folder(recipe), start_folder(recipe, "pretrain")
-    if (
-        start
-        and read_prompter(start).vocabulary.entries != Vocabulary(mixture.store.read(mixture.tokenizer_key)).entries
-    ):
+    if not start:
+        return
+    if read_prompter(start).vocabulary.entries != Vocabulary(mixture.store.read(mixture.tokenizer_key)).entries:
         raise RecipeError(
             f"pretrain.from names a model whose tokenizer is not that of the mixture {recipe.mixture_name}. Build a "
             f"mixture with mixture.tokenizer.load set to {start.store.location(start.key('model/tokenizer.json'))}."
