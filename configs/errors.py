@@ -21,5 +21,9 @@ class DataError(RecipeError):
     """The files that the recipe names are missing, malformed or too small."""
 
 
+class VanishedError(TokenloomError):
+    """A Hub revision that a mixture froze is gone."""
+
+
 class DamagedError(TokenloomError):
     """An object in the store is not what was written."""

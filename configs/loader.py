@@ -21,8 +21,8 @@ Layer = dict[Any, Any]
 
 # Choosing one origin drops the inherited keys of the other.
 _REPLACES = {
-    ("dataset", "files"): ("hub", "config"),
-    ("dataset", "hub"): ("files", "config"),
+    ("dataset", "files"): ("hub", "config", "revision", "split"),
+    ("dataset", "hub"): ("files", "config", "revision"),
     ("tokenizer", "load"): ("train",),
     ("tokenizer", "train"): ("load",),
 }

@@ -39,6 +39,10 @@ class DatasetBlock(Block):
     """A data set on the Hugging Face Hub."""
     config: str | None = None
     """The Hub data set's configuration."""
+    revision: str | None = None
+    """A branch, tag or commit of the Hub data set. The default is its newest commit when the files are listed."""
+    split: str | None = None
+    """The Hub data set's split. The default is `train`."""
     backend: Annotated[str | None, Operational] = None
     """The reader to use, where the files' extension does not tell."""
 
@@ -46,8 +50,8 @@ class DatasetBlock(Block):
     def _one_origin(self) -> Self:
         if (self.files is None) == (self.hub is None):
             raise ValueError("needs exactly one of `files` and `hub`")
-        if self.files and self.config:
-            raise ValueError("takes `config` only with `hub`")
+        if self.files and (self.config or self.revision or self.split):
+            raise ValueError("takes `config`, `revision` and `split` only with `hub`")
         return self
 
 

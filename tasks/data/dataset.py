@@ -23,6 +23,8 @@ class DatasetConfig:
     mode: str
     dataset: DatasetBlock
     kind: str = "text"
+    needs: tuple[str, ...] | None = ()
+    """Fields that filters read, which every record must have. None asks for whole records."""
 
 
 class BadRecord(ValueError):

@@ -28,7 +28,7 @@ class DatasetFactory:
         """`config` is a mapping or object with a `mode` and a `dataset`. Only the Hub backend takes `split`."""
         get = config.get if isinstance(config, Mapping) else lambda key, default: getattr(config, key, default)
         block = DatasetBlock.model_validate(get("dataset", None), from_attributes=True)
-        resolved = DatasetConfig(get("mode", None), block, get("kind", "text"))
+        resolved = DatasetConfig(get("mode", None), block, get("kind", "text"), get("needs", ()))
         backend = block.backend or _backend(block)
         if not (found := cls._classes.get((resolved.mode, backend))):
             raise RecipeError(

@@ -1,0 +1,83 @@
+"""The mixture through real worker processes, a Prefect server and an S3 server."""
+
+import json
+import re
+import shutil
+
+import pytest
+from support import build_mixture, cli, exact_digest, kill_when, project, snapshot
+
+from tokenloom.tasks.folders import mixture_folder
+
+pytestmark = pytest.mark.usefixtures("api")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_rows_are_the_same_for_one_worker_and_two_and_for_a_folder_and_s3(home, bucket):
+    local, remote = project(home), project(home, f"store={bucket}/a/b")
+    cli("materialize", "recipe.yaml", "--workers", 1)
+    cli("materialize", "recipe.yaml", "--workers", 2, "--set", f"store={remote.store}")
+    assert exact_digest(local) == exact_digest(remote)
+    assert mixture_folder(local).manifest().shards == mixture_folder(remote).manifest().shards
+    assert "objects are sound" in cli("verify", "recipe.yaml", "--set", f"store={remote.store}")
+
+
+def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_rows(home):
+    recipe = project(home, "mixture.shard_rows=4")
+    arguments = ("materialize", "recipe.yaml", "--set", "mixture.shard_rows=4", "--workers", 2)
+    kill_when(mixture_folder(recipe).built_shards, *arguments)
+    assert not mixture_folder(recipe).manifest()
+    finished = {key: stamp for key, stamp in snapshot(home / "store").items() if key.parent.name == "receipts"}
+    cli(*arguments)
+    assert finished.items() <= snapshot(home / "store").items()
+    build_mixture(unbroken := project(home, "store=unbroken"))
+    assert exact_digest(recipe) == exact_digest(unbroken)
+
+
+def test_verify_names_each_damaged_shard_and_only_the_named_ones_are_rebuilt(home, api):
+    recipe = project(home)
+    build_mixture(recipe)
+    digest, shards = exact_digest(recipe), home / "store/mixtures/tiny/shards"
+    (shards / "shard-00000.parquet").unlink()
+    flipped = bytearray((shards / "shard-00001.parquet").read_bytes())
+    flipped[1000] ^= 1
+    (shards / "shard-00001.parquet").write_bytes(flipped)
+    shutil.copy(shards / "shard-00002.parquet", shards / "shard-00003.parquet")
+    assert re.findall(r"--shard (\d)", cli("verify", "recipe.yaml", status=1)) == ["0", "1", "3"]
+    assert json.loads(cli("status", "recipe.yaml", "--json"))["stages"]["mixture"]["missing_shards"] == [0]
+
+    sound = snapshot(shards)[shards / "shard-00002.parquet"]
+    shutil.rmtree(home / "store/pieces" / mixture_folder(recipe).plan().streams["web"].parts[0].key)
+    cli("materialize", "recipe.yaml", "--shard", 0, "--shard", 1, "--shard", 3)
+    built = {"tokenize-web-00000", "shard-00000", "shard-00001", "shard-00003", "manifest"}
+    assert set(api.task_runs("tiny-mixture")) == built
+    assert snapshot(shards)[shards / "shard-00002.parquet"] == sound
+    assert exact_digest(recipe) == digest
+    assert "objects are sound" in cli("verify", "recipe.yaml")
+
+
+def test_a_shard_that_fails_is_named_and_does_not_stop_the_others(home, api):
+    folder = build_mixture(project(home))
+    shutil.rmtree(f"{folder.location}/shards")
+    folder.store.delete(folder.marker)
+    receipt = folder.store.read(folder.receipt_key(1)).replace(folder.receipt(1).token_digest.encode(), b"other")
+    folder.store.write(folder.receipt_key(1), receipt)
+    assert "shard-00001: The shard came out with other tokens" in cli("materialize", "recipe.yaml", status=1)
+    assert (folder.built_shards(), folder.manifest()) == ({0, 2, 3}, None)
+    assert api.flow_runs("tiny-mixture")[-1]["state_name"] == "Failed"
+    assert api.task_runs("tiny-mixture")["shard-00001"]["state_name"] == "Failed"
+    assert re.search(r"mixture +failed +3 of 4 shards(.|\n)*Missing shards: 1\n", cli("status", "recipe.yaml"))
+
+
+def test_a_source_smaller_than_its_quota_is_explained_and_leaves_the_name_free(home):
+    project(home)
+    output = cli("run", "recipe.yaml", "--set", "mixture.total_tokens=1M", status=2)
+    assert re.search(
+        r"has [\d,]+ tokens but its quota is [\d,]+ \([\d,]+ short\)\.\nAdd files to mixture\.sources\.", output
+    )
+    assert not (home / "store/mixtures/tiny").exists()

@@ -1,0 +1,170 @@
+"""One real run of the quickstart, on an embedded Prefect server, and all that it promises."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+from datetime import datetime
+
+import httpx
+import pytest
+import torch
+from support import Api, cli, command, exact_digest, snapshot, wait_for
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tokenloom import load_recipe
+from tokenloom.storage.batches import BatchFolder
+from tokenloom.tasks.data.tokenizer_files import read_prompter
+from tokenloom.tasks.folders import mixture_folder, run_folder
+from tokenloom.tasks.model.weights import read_decoder
+
+REQUEST = "Write f(x) to return x plus 7."
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, needs_isolation):
+    home = tmp_path_factory.mktemp("quickstart")
+    (home / "tasks.py").write_text("raise SystemExit('the working directory is not for importing')")
+    (home / "summary").write_text(cli("run", "quickstart", cwd=home, env={"PREFECT_HOME": str(home / "prefect")}))
+    return home
+
+
+@pytest.fixture(scope="module")
+def recipe(home):
+    return load_recipe("quickstart", [f"store={home}/tokenloom-store"])
+
+
+@pytest.fixture(scope="module")
+def history(home):
+    """The API behind `tokenloom ui`, started after the run has exited."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        url = f"http://127.0.0.1:{probe.getsockname()[1]}"
+    environment = os.environ | {"PREFECT_HOME": str(home / "prefect")}
+
+    def serves_the_ui():
+        try:
+            return "Prefect" in httpx.get(url, timeout=60).text
+        except httpx.TransportError:
+            return False
+
+    with subprocess.Popen(command("ui", "--port", url.rpartition(":")[2]), env=environment) as server:
+        try:
+            wait_for(serves_the_ui)
+            yield Api(f"{url}/api")
+        finally:
+            server.kill()
+
+
+def test_the_summary_gives_the_figures_and_owns_up_to_the_toys(home):
+    summary = (home / "summary").read_text()
+    assert re.search(r"stdlib +270,000 +270,000 .*\n +prose +90,000 +90,000", summary)
+    assert re.search(r"pretrain +352/352 steps +[\d.]+/s", summary)
+    for words in (
+        "held-out loss",
+        "held-out pass rate",
+        "toy",
+        "planted bug",
+        "runs/quickstart/rl/model",
+        "tokenloom ui",
+    ):
+        assert words in summary
+
+
+def test_the_mixture_is_exact(recipe):
+    exact_digest(recipe)
+
+
+def test_each_stage_learns(recipe):
+    pretrain, sft, rl = (run_folder(recipe, stage).model().standing.held_out for stage in ("pretrain", "sft", "rl"))
+    for source in ("stdlib", "prose"):
+        assert pretrain[-1].values[source] < pretrain[0].values[source] - 2
+    assert sft[-1].values["answers"] < 0.3
+    assert 0.2 < rl[0].values["pass rate"] < 0.65
+    assert rl[-1].values["pass rate"] > rl[0].values["pass rate"] + 0.15
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "sft", "rl"])
+def test_transformers_loads_each_model_and_agrees_on_ids_and_logits(recipe, stage):
+    folder = run_folder(recipe, stage)
+    tokenizer = AutoTokenizer.from_pretrained(f"{folder.location}/model")
+    theirs, ours = AutoModelForCausalLM.from_pretrained(f"{folder.location}/model"), read_decoder(folder)
+    if stage == "pretrain":
+        ids = tokenizer(REQUEST)["input_ids"]
+    else:
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": REQUEST}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+    assert ids == read_prompter(folder).encode(REQUEST).tolist()
+    with torch.no_grad():
+        logits = ours.logits(ours(torch.tensor([ids]), torch.arange(len(ids))[None]))
+        torch.testing.assert_close(logits, theirs(torch.tensor([ids])).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_generate_answers_as_transformers_does(home, recipe):
+    location = f"{run_folder(recipe, 'rl').location}/model"
+    tokenizer, model = AutoTokenizer.from_pretrained(location), AutoModelForCausalLM.from_pretrained(location)
+    asked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": REQUEST}], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = tokenizer.decode(model.generate(**asked, max_new_tokens=40)[0, asked["input_ids"].size(1) :])
+    assert answer.startswith("def f(x):") and answer.endswith("<|im_end|>")
+    assert cli("generate", "quickstart", REQUEST, cwd=home) == answer.replace("<|im_end|>", "\n")
+
+
+def test_a_second_run_writes_nothing_and_imports_neither_torch_nor_prefect(home):
+    before = snapshot(home / "tokenloom-store")
+    output = cli("run", "quickstart", cwd=home, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
+    assert "Nothing to do" in output and "pydantic" in imported
+    assert not imported & {"torch", "prefect"}
+    assert snapshot(home / "tokenloom-store") == before
+
+
+def test_status_and_verify_find_all_done_and_sound(home):
+    status = json.loads(cli("status", "quickstart", "--json", cwd=home))
+    assert ([stage["state"] for stage in status["stages"].values()], status["next"]) == (["done"] * 4, None)
+    assert "objects are sound" in cli("verify", "quickstart", cwd=home)
+
+
+def test_each_batch_was_sampled_from_its_fixed_version_and_only_needed_versions_remain(recipe):
+    folder = run_folder(recipe, "rl")
+    for batch in range(16):
+        trajectories = BatchFolder.training(folder, batch).trajectories()
+        assert {version for each in trajectories for version in each.versions} == {max(0, batch - 2)}
+        assert len(trajectories) == 64
+    assert folder.checkpoint_steps() == [14, 15, 16]
+
+
+def test_prefect_holds_every_task_run_after_the_command_has_exited(history, recipe):
+    (parent,) = history.flow_runs("quickstart")
+    subflows = {stage: history.flow_runs(f"quickstart-{stage}")[0] for stage in recipe.stages}
+    assert {run["parent_task_run_id"] for run in subflows.values()} == {
+        run["id"] for run in history.task_runs("quickstart").values()
+    }
+    assert {run["state_name"] for run in (parent, *subflows.values())} == {"Completed"}
+
+    runs = {stage: history.task_runs(f"quickstart-{stage}") for stage in recipe.stages}
+    assert {run["state_name"] for of_stage in runs.values() for run in of_stage.values()} == {"Completed"}
+    streams = mixture_folder(recipe).plan().streams
+    units = {f"tokenize-{name}-{number:05d}" for name in streams for number in range(len(streams[name].parts))}
+    assert set(runs["mixture"]) >= {"tokenizer", *units, "shard-00000", "shard-00001", "shard-00002", "manifest"}
+    assert len(runs["mixture"]) == 5 + len(os.listdir(f"{recipe.store}/pieces"))
+    assert (set(runs["pretrain"]), set(runs["sft"])) == ({"train"}, {"pack", "train"})
+    batches = {f"{task}-{batch}" for task in ("rollout", "score", "train") for batch in range(16)}
+    assert set(runs["rl"]) == batches | {"held-out-0", "held-out-16", "export"}
+
+
+def test_rl_tasks_wait_for_exactly_what_the_design_says(history):
+    runs = history.task_runs("quickstart-rl")
+    names = {run["id"]: name for name, run in runs.items()}
+    for k in range(16):
+        for name, waits in {
+            f"rollout-{k}": {f"rollout-{k - 1}", f"train-{k - 3}"},
+            f"score-{k}": {f"rollout-{k}", f"score-{k - 1}"},
+            f"train-{k}": {f"score-{k}", f"train-{k - 1}"},
+        }.items():
+            edges = {names[edge["id"]] for edge in runs[name]["task_inputs"].get("wait_for", [])}
+            assert edges == waits & set(runs)
+            start = datetime.fromisoformat(runs[name]["start_time"])
+            assert all(datetime.fromisoformat(runs[edge]["end_time"]) <= start for edge in edges)

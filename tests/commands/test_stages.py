@@ -1,0 +1,105 @@
+"""The training stages as real processes: killed, resumed, continued and restarted."""
+
+import shutil
+import signal
+
+import pytest
+from support import build_mixture, cli, kill_when, project, snapshot, write_jsonl, write_project
+
+from tokenloom import RecipeError, run
+from tokenloom.storage.batches import BatchFolder
+from tokenloom.tasks.bindings import bind
+from tokenloom.tasks.folders import run_folder
+from tokenloom.tasks.train.loop import train
+from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
+
+pytestmark = pytest.mark.usefixtures("api")
+
+STAGES = """
+sft: {dataset: {files: chats.jsonl}, epochs: 12, batch_rows: 8, learning_rate: 1e-2, threads: 1, device: cpu}
+rl:
+  dataset: {files: problems.jsonl}
+  batches: 6
+  groups: 4
+  max_lag: 1
+  patience: 99
+  max_new_tokens: 6
+  learning_rate: 1e-3
+  holdout: 0.2
+  device: cpu
+  sandbox: {isolation: none}
+"""
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A project up to SFT, whose model answers `y=1` or `y=2`."""
+    home = tmp_path_factory.mktemp("stages")
+    write_project(home, STAGES)
+    turns = [[("user", f"{number}"), ("assistant", f"y={answer}")] for number in range(32) for answer in (1, 2)]
+    write_jsonl(home / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns])
+    write_jsonl(
+        home / "problems.jsonl", [{"text": f"y({number})", "test_list": ["assert y == 1"]} for number in range(20)]
+    )
+    recipe = project(home)
+    build_mixture(recipe)
+    bind(recipe, "pretrain")
+    list(train(pretrain_job(recipe)))
+    bind(recipe, "sft")
+    pack_conversations(recipe)
+    list(train(sft_job(recipe)))
+    return home
+
+
+@pytest.fixture
+def home(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "project"))
+    return tmp_path / "project"
+
+
+def test_killed_pretraining_leaves_no_process_and_resumes_to_the_same_weights(home):
+    settings = ["mixture.name=tiny", "pretrain.batch_rows=1", "pretrain.checkpoint_every=2"]
+    killed, unbroken = (project(home, f"name={name}", *settings) for name in ("killed", "unbroken"))
+    arguments = ["pretrain", "recipe.yaml", *(f"--set={each}" for each in ["name=killed", *settings])]
+    kill_when(run_folder(killed, "pretrain").newest_step, *arguments)
+    assert not run_folder(killed, "pretrain").model()
+    cli(*arguments)
+    list(train(pretrain_job(unbroken)))
+    assert run_folder(killed, "pretrain").model() == run_folder(unbroken, "pretrain").model()
+
+
+def test_rl_that_is_interrupted_killed_and_continued_ends_like_an_unbroken_run(home, api):
+    other = ["name=unbroken", "mixture=null", "pretrain=null", "sft=null", "rl.from=tiny/sft", "rl.batches=30"]
+    cli("run", "recipe.yaml", *(f"--set={each}" for each in other))
+    folder, unbroken = run_folder(project(home), "rl"), run_folder(project(home, *other), "rl")
+    assert BatchFolder.training(unbroken, 0).update().loss is not None
+
+    cli("rl", "recipe.yaml", "--set=rl.batches=2")
+    longer = ("rl", "recipe.yaml", "--set=rl.batches=30")
+    kill_when(lambda: folder.newest_step() >= 4, *longer)
+    kill_when(lambda: folder.newest_step() >= 12, *longer, signal=signal.SIGINT)
+    resumed_at = folder.newest_step()
+    cli(*longer)
+    assert folder.model() == unbroken.model()
+    assert {name for name in api.task_runs("tiny-rl") if "train" in name} == {
+        f"train-{k}" for k in range(resumed_at, 30)
+    }
+    with pytest.raises(RecipeError, match=r"rl.batches is 6, but 30 are trained"):
+        run(project(home))
+
+
+def test_changed_data_is_refused_until_a_restart_sets_the_stage_aside(home):
+    old, pretrain = run_folder(project(home), "sft").model(), snapshot(home / "store/runs/tiny/pretrain")
+    with (home / "chats.jsonl").open("a") as chats:
+        chats.write('{"messages": [{"role": "assistant", "content": "more"}]}\n')
+    assert "`sft.from: tiny/pretrain`" in cli("run", "recipe.yaml", status=2)
+    assert "Set aside" in cli("run", "recipe.yaml", "--restart", "sft", "--set=rl=null")
+    (aside,) = (home / "store/aside").iterdir()
+    assert run_folder(project(home, f"store={aside}"), "sft").model() == old != run_folder(project(home), "sft").model()
+    assert snapshot(home / "store/runs/tiny/pretrain") == pretrain
+
+
+def test_a_later_stage_is_not_taken_for_done_once_the_model_before_it_is_another(home):
+    shutil.rmtree(home / "store/runs/tiny/pretrain")
+    output = cli("run", "recipe.yaml", "--set=rl=null", "--set=pretrain.learning_rate=1e-3", status=2)
+    assert "sft.from: runs/tiny/pretrain is not what this stage was made from" in output

@@ -1,0 +1,108 @@
+import ctypes
+import os
+import socket
+import subprocess
+import sys
+import uuid
+
+import fsspec
+import pytest
+from hypothesis import settings
+
+from tokenloom.server import set_prefect_defaults
+from tokenloom.storage.store import Store
+
+pytest.register_assert_rewrite("support")
+from support import prefect_server, wait_for  # noqa: E402
+
+for inherited in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+    del os.environ[inherited]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    GOMP_SPINCOUNT="3000",
+)
+set_prefect_defaults()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"Not allowed to skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def prefect_home(tmp_path_factory):
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+
+
+@pytest.fixture(scope="session")
+def shared_server(prefect_home):
+    with prefect_server(os.environ["PREFECT_HOME"]) as api:
+        yield api
+
+
+@pytest.fixture
+def api(shared_server, monkeypatch):
+    """A real Prefect server, which the commands of this test use."""
+    monkeypatch.setenv("PREFECT_API_URL", shared_server.url)
+    return shared_server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
+
+    def listening():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_for(listening)
+        yield
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    name = f"bucket-{uuid.uuid4().hex}"
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    return Store(
+        str(tmp_path / "store") if request.param == "folder" else f"{request.getfixturevalue('bucket')}/prefix"
+    )
+
+
+@pytest.fixture(scope="session")
+def has_landlock():
+    """Asks the kernel itself, so that a broken sandbox fails its tests and does not skip them."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, ctypes.c_long(0), 1) >= 1
+
+
+@pytest.fixture(scope="session")
+def needs_isolation(has_landlock):
+    if not has_landlock:
+        pytest.skip("needs Linux with Landlock")

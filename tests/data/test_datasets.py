@@ -1,0 +1,164 @@
+import gzip
+import json
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import texts, write_jsonl
+
+from tokenloom import DatasetFactory
+from tokenloom.configs.errors import DataError
+from tokenloom.tasks.data import backends
+from tokenloom.tasks.data.chat import Turn
+from tokenloom.tasks.data.modes import Text
+
+PAGES = [{"id": str(number), "text": f"{text}\u2028\x85"} for number, text in enumerate(texts(30))]
+LINES = "".join(json.dumps(page, ensure_ascii=False) + "\n" for page in PAGES)
+CHAT = {"messages": [{"role": "User", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
+PROBLEM = {"task_id": 1, "text": "Add one.", "test_list": ["assert inc(1) == 2"]}
+
+
+def dataset(files, mode="pretrain", **more):
+    return DatasetFactory.create_dataset({"mode": mode, "dataset": {"files": str(files)}, **more})
+
+
+def by_units(found, unit_bytes):
+    return [
+        each for file in found.files() for unit in found.units(file, unit_bytes) for _, each in found.examples(unit)
+    ]
+
+
+@pytest.mark.parametrize(("mode", "record"), [("pretrain", PAGES[0]), ("sft", CHAT), ("rl", PROBLEM)])
+def test_equal_records_give_equal_examples_on_both_backends(tmp_path, mode, record):
+    write_jsonl(tmp_path / "a.jsonl", [record])
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
+    (example,) = dataset(tmp_path / "a.jsonl", mode)
+    assert list(dataset(tmp_path / "a.parquet", mode)) == [example]
+    assert DatasetFactory.list_available_datasets()[f"{mode}_parquet"] == {
+        "mode": mode,
+        "backend": "parquet",
+        "class": type(dataset(tmp_path / "a.parquet", mode)).__name__,
+    }
+
+
+def test_roles_match_in_any_case_and_a_problem_tells_its_functions_name(tmp_path):
+    assert list(dataset(write_jsonl(tmp_path / "a.jsonl", [CHAT]), "sft")) == [
+        (Turn("user", "Hi"), Turn("assistant", "Hello"))
+    ]
+    (problem,) = dataset(write_jsonl(tmp_path / "a.jsonl", [PROBLEM]), "rl")
+    assert problem.statement == "Add one.\nYour code should pass this test:\nassert inc(1) == 2"
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", LINES.encode()),
+        ("a.JSONL", LINES.rstrip().encode()),
+        ("a.jsonl", LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+        ("a.jsonl", LINES.replace("\n", "\r\n").encode("utf-16")),
+        ("a.jsonl.gz", gzip.compress(LINES.encode("utf-8-sig"))),
+        ("a.jsonl.zst", pa.compress(LINES.encode(), "zstd", asbytes=True)),
+        ("a.jsonl", json.dumps(PAGES, indent=2).encode()),
+        ("a.json", json.dumps(PAGES).encode("utf-16")),
+        ("a [1].json", LINES.encode()),
+    ],
+    ids=range(9),
+)
+@pytest.mark.parametrize("unit_bytes", [1, 97, 10**9])
+def test_json_as_people_save_it_gives_each_record_once_however_it_is_cut(tmp_path, name, data, unit_bytes):
+    (tmp_path / name).write_bytes(data)
+    assert by_units(dataset(tmp_path / name), max(unit_bytes, len(data) // 400)) == [
+        Text(*page.values()) for page in PAGES
+    ]
+
+
+@pytest.mark.parametrize("unit_bytes", [100, 3000, 10**9])
+def test_parquet_gives_each_row_once_however_it_is_cut(tmp_path, unit_bytes):
+    pq.write_table(pa.Table.from_pylist(PAGES), tmp_path / "a.parquet", row_group_size=4)
+    assert by_units(dataset(tmp_path / "a.parquet"), unit_bytes) == [Text(*page.values()) for page in PAGES]
+
+
+def test_files_on_s3_read_like_local_ones(bucket):
+    fsspec.filesystem("s3").pipe(f"{bucket}/deep/a.jsonl", LINES.encode())
+    assert by_units(dataset(f"{bucket}/**/*.jsonl"), 1000) == [Text(*page.values()) for page in PAGES]
+
+
+def test_a_folder_stands_for_its_data_files_and_a_link_for_its_target(tmp_path):
+    (tmp_path / "data/deep").mkdir(parents=True)
+    write_jsonl(tmp_path / "data/deep/a.jsonl", PAGES[:1])
+    (tmp_path / "data/b.jsonl").symlink_to(write_jsonl(tmp_path / "outside.jsonl", PAGES[1:]))
+    (tmp_path / "data/README.md").write_text("about")
+    (tmp_path / "data/._a.jsonl").write_text("\0")
+    assert [file.name for file in dataset(tmp_path / "data").files()] == ["b.jsonl", "deep/a.jsonl"]
+    assert len(by_units(dataset(tmp_path / "data"), 1000)) == len(PAGES)
+
+
+@pytest.mark.parametrize(
+    ("mode", "line", "message"),
+    [
+        ("pretrain", '{"text": "cut', "this is not valid JSON"),
+        ("pretrain", '{"text": "\\ud800"}', "this is not valid JSON"),
+        ("pretrain", '"text"', "this is not a JSON object"),
+        ("pretrain", '{"body": "x"}', "there is no field `text` (it has body)"),
+        ("pretrain", '{"text": 5}', "`text` should be text, not int"),
+        ("sft", '{"messages": [{"role": "user", "content": "x"}]}', "the conversation has no assistant turn"),
+        ("sft", '{"messages": [{"role": "bot", "content": "x"}]}', "the role 'bot' is unknown"),
+        ("rl", '{"text": "x", "test_list": ["assert ("]}', "its tests cannot be used"),
+        ("rl", '{"text": "x", "test_list": []}', "its tests cannot be used"),
+    ],
+)
+def test_a_bad_record_is_named_by_file_and_line_in_whichever_unit(tmp_path, mode, line, message):
+    good = json.dumps(PAGES[0] | CHAT | PROBLEM)
+    (tmp_path / "a.jsonl").write_text(f"{good}\n\n" * 10 + f"{line}\n{good}\n")
+    with pytest.raises(DataError) as raised:
+        by_units(dataset(tmp_path / "a.jsonl", mode), 1000)
+    assert f"{tmp_path}/a.jsonl, line 21: {message}" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.parquet", b"PAR1 cut"),
+        ("a.parquet", b""),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-99]),
+        ("a.jsonl", b'{"text": "caf\xe9"}'),
+    ],
+    ids=range(4),
+)
+def test_an_unreadable_file_is_named(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(DataError, match=f"{name} cannot be read"):
+        list(dataset(tmp_path / name))
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "MAX_JSON_BYTES", 50)
+    with pytest.raises(DataError, match="over the limit of 50 bytes"):
+        list(dataset(write_jsonl(tmp_path / "a.jsonl", PAGES)))
+
+
+def test_a_file_that_changed_after_listing_is_refused(tmp_path):
+    found = dataset(write_jsonl(tmp_path / "a.jsonl", PAGES))
+    (unit,) = found.units(found.files()[0], 10**9)
+    write_jsonl(tmp_path / "a.jsonl", PAGES[1:])
+    with pytest.raises(DataError, match="changed or vanished"):
+        list(found.examples(unit))
+
+
+def test_an_unsupported_pair_lists_the_supported_ones():
+    with pytest.raises(ValueError, match=r"mode poetry on the jsonl backend.*sft_jsonl"):
+        dataset("a.jsonl", "poetry")
+
+
+def test_a_registered_class_is_used_and_only_the_hub_backend_gets_the_split(monkeypatch):
+    class Mine:
+        def __init__(self, config, **options):
+            self.options = options
+
+    monkeypatch.setattr(DatasetFactory, "_classes", {})
+    for backend in ("jsonl", "huggingface"):
+        DatasetFactory.register_dataset("sft", backend, Mine)
+    create = DatasetFactory.create_dataset
+    assert create({"mode": "sft", "dataset": {"files": "a.jsonl"}}, split="test").options == {}
+    assert create({"mode": "sft", "dataset": {"hub": "org/set"}}, split="test").options == {"split": "test"}

@@ -1,0 +1,108 @@
+import json
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from support import scheduled
+
+from tokenloom import TARGET_SOURCE_TOKENS, TokenCreditScheduler
+from tokenloom.storage.mixtures import Plan, Stream
+from tokenloom.storage.store import Stamp
+from tokenloom.tasks.draws import permutation, seed_of
+from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS, place_shard, shard_count
+
+some_quotas = st.lists(st.integers(1, 12), min_size=1, max_size=5).flatmap(
+    lambda weights: st.tuples(st.integers(1, 90), st.integers(0, 1)).map(
+        lambda size: {f"s{at}": weight * size[0] + size[1] * at for at, weight in enumerate(weights)}
+    )
+)
+
+
+def plan_of(quotas, seq_len, shard_rows, turn_rows=1, block_rows=BLOCK_ROWS, span_rows=SPAN_ROWS):
+    streams = {name: Stream(quota, ()) for name, quota in quotas.items()}
+    return Plan(0, seq_len, shard_rows, turn_rows, block_rows, span_rows, 0, Stamp(0, ""), streams)
+
+
+def placed_rows(plan):
+    shards = [place_shard(plan, number) for number in range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows))]
+    names = list(plan.quotas)
+    return [
+        (names[s], int(o), int(t))
+        for each in shards
+        for s, o, t in zip(each.source, each.offset, each.tokens, strict=True)
+    ]
+
+
+def test_the_default_schedule_is_code_code_web_code():
+    scheduler = TokenCreditScheduler()
+    assert [scheduler.choose(2048) for _ in range(8)] == ["stack_v3", "stack_v3", "fineweb_edu", "stack_v3"] * 2
+    scheduler.choose(10)
+    assert scheduler.state_dict() == {
+        "credits": {"stack_v3": -2.5, "fineweb_edu": 2.5},
+        "consumed": {"stack_v3": 6 * 2048 + 10, "fineweb_edu": 2 * 2048},
+    }
+
+
+@given(some_quotas, st.lists(st.integers(1, 10**18), min_size=2, max_size=30))
+def test_a_state_that_went_through_json_continues_exactly(quotas, turns):
+    shares = {name: Fraction(quota, sum(quotas.values())) for name, quota in quotas.items()}
+    unbroken, state = TokenCreditScheduler(shares), TokenCreditScheduler(shares).state_dict()
+    for tokens in turns:
+        resumed = TokenCreditScheduler(shares)
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        assert resumed.choose(tokens) == unbroken.choose(tokens)
+        state = resumed.state_dict()
+    assert unbroken.credits == {name: shares[name] * sum(turns) - unbroken.consumed[name] for name in shares}
+    assert state == unbroken.state_dict()
+
+
+def test_a_state_of_other_sources_and_shares_that_miss_one_are_refused():
+    with pytest.raises(ValueError, match="stack_v3"):
+        TokenCreditScheduler().load_state_dict(TokenCreditScheduler({"a": 0.5, "b": 0.5}).state_dict())
+    with pytest.raises(ValueError, match="sum to exactly 1"):
+        TokenCreditScheduler({"a": 0.5, "b": 0.4})
+
+
+def test_turns_of_a_whole_step_end_on_the_30b_quotas():
+    scheduler = TokenCreditScheduler.for_quotas(TARGET_SOURCE_TOKENS)
+    while scheduler.consumed != TARGET_SOURCE_TOKENS:
+        scheduler.choose(524_288)
+    with pytest.raises(ValueError, match="reached its quota"):
+        scheduler.choose(524_288)
+
+
+@given(some_quotas, st.integers(1, 9), st.integers(1, 4), st.integers(5, 60))
+@example({"a": 751, "b": 250}, 16, 1, 10)
+def test_rows_follow_the_credit_rule_and_cover_each_stream_once(quotas, seq_len, turn_rows, shard_rows):
+    rows = placed_rows(plan_of(quotas, seq_len, shard_rows, turn_rows, block_rows=4, span_rows=24))
+    assert [(name, tokens) for name, _, tokens in rows] == scheduled(quotas, seq_len, turn_rows)
+    for name, quota in quotas.items():
+        assert sorted(offset for source, offset, _ in rows if source == name) == list(range(0, quota, seq_len))
+    assert rows == placed_rows(plan_of(quotas, seq_len, 10**6, turn_rows, block_rows=4, span_rows=24))
+
+
+def test_the_last_shard_of_the_30b_mixture_is_placed_without_the_others():
+    plan = plan_of(TARGET_SOURCE_TOKENS, 2048, 32768)
+    assert shard_count(plan.quotas, 2048, 32768) == 448
+    last = place_shard(plan, 447)
+    assert 447 * 32768 + len(last.source) == 14_648_439
+    assert last.source[:4].tolist() == [0, 0, 1, 0]
+    assert (last.tokens[-2:].tolist(), (last.offset + last.tokens)[-2:].tolist()) == (
+        [256, 768],
+        [22_500_000_000, 7_500_000_000],
+    )
+    assert set(last.tokens[:-2]) == {2048}
+
+
+def test_no_stretch_of_a_stream_fills_a_step():
+    shard = place_shard(plan_of(TARGET_SOURCE_TOKENS, 2048, 32768), 3)
+    code = shard.offset[:256][shard.source[:256] == 0]
+    assert len(set((code // 10**8).tolist())) > 50
+    assert np.ptp(code) > 2 * 10**10
+
+
+def test_draws_never_change_since_stored_plans_depend_on_them():
+    assert seed_of(0, "span", "code") == 17081168794259470368
+    assert permutation(8, 0, "span").tolist() == [5, 2, 6, 7, 1, 3, 4, 0]

@@ -1,0 +1,248 @@
+"""Small data, small recipes, and ways to drive the product that several tests share."""
+
+import hashlib
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from unittest import mock
+
+import fsspec
+import httpx
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenloom import load_recipe
+from tokenloom.tasks.folders import mixture_folder
+from tokenloom.tasks.mixture.manifest import write_manifest
+from tokenloom.tasks.mixture.plan import shard_count
+from tokenloom.tasks.mixture.shards import build_shard
+from tokenloom.tasks.mixture.sources import tokenize_unit
+from tokenloom.tasks.mixture.streams import FirstPass, draft, freeze_tokenizer
+from tokenloom.tasks.processes import Child
+from tokenloom.tasks.stages import attempt
+
+LOOKALIKES = "<|endoftext|><|file_sep|> <|fim_prefix|>x<|fim_suffix|><|fim_middle|><|repo_name|><|im_start|><|im_end|>"
+WORDS = ["the", "loom", "weaves", "a", "token", "of", "größe", "中文", "🙂", "it's", "12345", "\n", "\r\n", "\t", "  "]
+
+RECIPE = """
+name: tiny
+store: store
+mixture:
+  total_tokens: 8001
+  seq_len: 48
+  shard_rows: 50
+  holdout: 0.1
+  unit_bytes: 4000
+  workers: 1
+  tokenizer: {train: {vocab_size: 400}}
+  sources:
+    code: {share: 0.75, kind: repository, fim_rate: 0.5, fim_span_chars: 60, dataset: {files: code.parquet}}
+    web: {share: 0.25, dataset: {files: web.jsonl}}
+model: {layers: 1, width: 32, heads: 2}
+pretrain: {batch_rows: 8, checkpoint_every: 5, learning_rate: 3e-3, threads: 1, device: cpu}
+"""
+
+
+def texts(count=150):
+    draw = random.Random(0)
+    pages = [f"Page {number}. " + " ".join(draw.choices(WORDS, k=draw.randint(5, 60))) for number in range(count)]
+    return [f"{page} {LOOKALIKES}" if number % 10 == 0 else page for number, page in enumerate(pages)]
+
+
+def repositories(count=60):
+    draw = random.Random(1)
+
+    def source():
+        return "".join(f"def f{draw.randint(0, 99)}(x):\n    return x + {line}\n" for line in range(draw.randint(0, 9)))
+
+    found = {
+        f"org/repo-{n}": {f"src/m{index}.py": source() for index in range(draw.randint(1, 4))} for n in range(count)
+    }
+    for name in list(found)[::7]:
+        found[f"{name}<|endoftext|>"] = {
+            "<|file_sep|>.py": f"s = '{LOOKALIKES}'\n" * 2,
+            "long.txt": "é" * 150,
+            "empty": "",
+        }
+    return found
+
+
+def write_jsonl(path, records):
+    Path(path).write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
+    return path
+
+
+def write_repositories(path, found):
+    rows = [
+        {"repo_path": name, "files": [{"file_path": p, "language": "Python", "content": c} for p, c in files.items()]}
+        for name, files in found.items()
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=4, compression="none")
+
+
+def write_project(folder, more=""):
+    """A recipe with its two sources. Returns the recipe's path."""
+    write_repositories(folder / "code.parquet", repositories())
+    write_jsonl(folder / "web.jsonl", [{"id": f"page-{number}", "text": text} for number, text in enumerate(texts())])
+    (folder / "recipe.yaml").write_text(RECIPE + more)
+    return folder / "recipe.yaml"
+
+
+def project(folder, *overrides):
+    return load_recipe(
+        folder / "recipe.yaml" if (folder / "recipe.yaml").exists() else write_project(folder), overrides
+    )
+
+
+def build_mixture(recipe, wave=1):
+    """The mixture's two passes in this process, without Prefect."""
+    folder = mixture_folder(recipe)
+    with attempt(recipe, "mixture"), draft(folder):
+        freeze_tokenizer(folder, recipe.mixture)
+        first_pass = FirstPass(folder, recipe.mixture)
+        while jobs := first_pass.next_wave(wave, {}):
+            for job in reversed(jobs):
+                tokenize_unit(job)
+        plan = first_pass.freeze_plan()
+        for number in range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows)):
+            build_shard(folder, plan, number)
+        write_manifest(folder, plan)
+    return folder
+
+
+def read_rows(location):
+    """A mixture's rows, read as any other program would."""
+    fs, path = fsspec.url_to_fs(location, use_listings_cache=False)
+    shards = [pq.read_table(pa.BufferReader(fs.cat_file(shard))) for shard in sorted(fs.glob(f"{path}/shards/*"))]
+    return pa.concat_tables(shards).to_pylist()
+
+
+def scheduled(quotas, seq_len, turn_rows=1):
+    """Each row's source and supervised tokens, by the rule as the manual states it, in fractions."""
+    total, left, rows = sum(quotas.values()), dict(quotas), []
+    credits = dict.fromkeys(quotas, Fraction(0))
+    while any(left.values()):
+        for name in quotas:
+            credits[name] += Fraction(quotas[name], total)
+        chosen = sorted((name for name in quotas if left[name]), key=lambda name: -credits[name])[0]
+        credits[chosen] -= 1
+        taken = min(left[chosen], seq_len * turn_rows)
+        left[chosen] -= taken
+        rows += [(chosen, min(seq_len, taken - start)) for start in range(0, taken, seq_len)]
+    return rows
+
+
+def stream_of(rows, source):
+    """Join a source's rows by offset, requiring that they tile its stream."""
+    stream = []
+    for row in sorted((row for row in rows if row["source"] == source), key=lambda row: row["offset"]):
+        assert row["offset"] == max(0, len(stream) - 1)
+        assert stream[-1:] in ([], row["input_ids"][:1])
+        stream[-1:] = row["input_ids"]
+    return stream
+
+
+def exact_digest(recipe):
+    """Require that the stored rows are exact, and return a digest of them."""
+    mixture, rows = recipe.mixture, read_rows(mixture_folder(recipe).location)
+    found = [(row["source"], len(row["input_ids"]) - 1) for row in rows]
+    assert found == scheduled(mixture.quotas, mixture.seq_len, mixture.turn_rows)
+    assert {name: len(stream_of(rows, name)) - 1 for name in mixture.sources} == mixture.quotas
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def snapshot(folder):
+    """Every file below the folder with its time of writing, to show that nothing was touched."""
+    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def command(*arguments):
+    return [sys.executable, "-P", "-m", "tokenloom", *map(str, arguments)]
+
+
+def cli(*arguments, status=0, cwd=None, env=None):
+    """Run the command, and return all that it printed."""
+    done = subprocess.run(
+        command(*arguments),
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    output = done.stdout + done.stderr
+    assert done.returncode == status, output
+    assert "Traceback" not in output, output
+    return output
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return found
+
+
+def kill_when(condition, *arguments, signal=9):
+    """Start a command, signal it once the condition holds, and require that all of its processes end."""
+    process = psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: condition() or process.poll() is not None)
+        assert process.poll() is None, "the command ended before it could be stopped"
+        children = process.children(recursive=True)
+        process.send_signal(signal)
+        process.wait(120)
+    finally:
+        if process.poll() is None:
+            process.kill()
+    assert children
+    wait_for(lambda: not any(map(is_alive, children)), seconds=60)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@dataclass
+class Api:
+    url: str
+
+    def _all(self, kind, **filters):
+        found = []
+        while page := httpx.post(
+            f"{self.url}/{kind}/filter", json={**filters, "offset": len(found)}, timeout=60
+        ).json():
+            found += page
+        return found
+
+    def flow_runs(self, name):
+        return self._all("flow_runs", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")
+
+    def task_runs(self, flow_run_name):
+        """The task runs of the newest flow run of that name, by their own names."""
+        runs = self._all("task_runs", flow_runs={"id": {"any_": [self.flow_runs(flow_run_name)[-1]["id"]]}})
+        assert len({run["name"] for run in runs}) == len(runs)
+        return {run["name"]: run for run in runs}
+
+
+@contextmanager
+def prefect_server(home):
+    with mock.patch.dict(os.environ, PREFECT_HOME=str(home)):
+        server = Child("Prefect server", "tokenloom.server").__enter__()
+    try:
+        yield Api(server.call("start_embedded"))
+    finally:
+        server.__exit__()

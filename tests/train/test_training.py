@@ -1,0 +1,179 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import LOOKALIKES, build_mixture, project, read_rows, write_jsonl
+from transformers import AutoTokenizer
+
+from tokenloom import TokenCreditScheduler
+from tokenloom.configs.errors import DamagedError, DataError, TokenloomError
+from tokenloom.storage.arrays import Ragged
+from tokenloom.storage.examples import read_examples
+from tokenloom.tasks.data.chat import Prompter, Turn, encode_conversations
+from tokenloom.tasks.data.tokenizer_files import read_prompter, tokenizer_files
+from tokenloom.tasks.folders import mixture_folder, run_folder
+from tokenloom.tasks.train.job import Batch
+from tokenloom.tasks.train.learner import Learner
+from tokenloom.tasks.train.loop import learning_rate_scale, train, train_step
+from tokenloom.tasks.train.packing import best_fit
+from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("training")
+    build_mixture(project(home))
+    list(train(pretrain_job(project(home))))
+    return home
+
+
+def named(home, name, *overrides):
+    return project(home, f"name={name}", "mixture.name=tiny", *overrides)
+
+
+def test_steps_take_the_mixtures_rows_in_order_with_every_target_supervised(home):
+    feed, rows = pretrain_job(project(home)).feed, read_rows(mixture_folder(project(home)).location)
+    for step in reversed(range(feed.steps)):
+        batch, _ = feed.batch(step)
+        found = [[ids[0], *ids[1:][mask]] for ids, mask in zip(batch.ids, batch.supervised, strict=True)]
+        assert found == [row["input_ids"] for row in rows[step * 8 : (step + 1) * 8]]
+    assert (feed.steps - 1) * 8 < len(rows) <= feed.steps * 8
+
+
+def test_as_an_input_end_of_text_opens_the_next_document():
+    batch = Batch.of(Ragged.of([np.array([5, 6, 0, 7, 8, 0], np.int32), np.array([0, 9, 9], np.int32)]), end_of_text=0)
+    assert batch.positions[0].tolist() == [0, 1, 0, 1, 2]
+    assert batch.supervised.tolist() == [[True] * 5, [True, True, False, False, False]]
+
+
+def test_the_trainer_ends_on_the_quotas_and_checkpoints_the_schedulers_state(home):
+    recipe = project(home)
+    folder = run_folder(recipe, "pretrain")
+    standing = folder.finished_model().standing
+    assert standing.tokens == {"code": 6001, "web": 2000}
+    assert all(standing.held_out[-1].values[name] < standing.held_out[0].values[name] for name in ("code", "web"))
+    assert folder.checkpoint_steps() == [20, 21]
+    scheduler = TokenCreditScheduler.for_quotas(recipe.mixture.quotas)
+    for _ in range(20 * 8):
+        scheduler.choose(48)
+    assert folder.checkpoint(20).standing.scheduler == scheduler.state_dict()
+
+
+def test_a_resumed_run_ends_with_the_same_weights(home):
+    recipe = named(home, "resumed")
+    for report in train(pretrain_job(recipe)):
+        if report.step == 13:
+            break
+    assert [report.step for report in train(pretrain_job(recipe))] == list(range(11, 22))
+    assert run_folder(recipe, "pretrain").model() == run_folder(project(home), "pretrain").model()
+
+
+def test_micro_batches_do_not_change_the_gradient(home):
+    rows = Ragged.of([np.arange(10, 13, dtype=np.int32), np.arange(20, 51, dtype=np.int32)])
+    moments = []
+    for micro_rows in (1, 2):
+        learner = Learner(replace(pretrain_job(named(home, "fresh")).learning, micro_rows=micro_rows, grad_clip=1e9))
+        train_step(learner, Batch.of(rows, 0), 1e-3)
+        moments.append([state["exp_avg"] for state in learner.optimizer.state.values()])
+    torch.testing.assert_close(*moments, atol=1e-7, rtol=1e-4)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_before_a_checkpoint_holds_it(home):
+    recipe = named(home, "diverged", "pretrain.learning_rate=1e30")
+    with pytest.raises(TokenloomError, match=r"not finite.*Lower pretrain.learning_rate"):
+        list(train(pretrain_job(recipe)))
+    assert run_folder(recipe, "pretrain").checkpoint_steps() == []
+
+
+def test_a_damaged_shard_is_never_trained_on(home, tmp_path):
+    shutil.copytree(home / "store/mixtures", tmp_path / "mixtures")
+    shards = tmp_path / "mixtures/tiny/shards"
+    shutil.copy(shards / "shard-00000.parquet", shards / "shard-00001.parquet")
+    with pytest.raises(DamagedError, match="--shard 1"):
+        list(train(pretrain_job(project(home, f"store={tmp_path}"))))
+
+
+def test_the_learning_rate_rises_and_then_falls_to_a_tenth():
+    scales = [learning_rate_scale(step, 10, 0.2) for step in range(10)]
+    assert scales[:3] == [0.5, 1.0, 1.0]
+    assert scales[2:] == sorted(scales[2:], reverse=True)
+    assert scales[-1] == pytest.approx(0.1)
+
+
+def test_chat_ids_equal_those_of_the_exported_template_and_only_answers_are_supervised(home, tmp_path):
+    prompter = Prompter(read_prompter(run_folder(project(home), "pretrain")).vocabulary, chat=True)
+    for name, data in tokenizer_files(prompter).items():
+        (tmp_path / name).write_bytes(data)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    turns = (
+        Turn("system", "Be brief."),
+        Turn("user", "größe?"),
+        Turn("assistant", " 12 🙂\n"),
+        Turn("user", "And"),
+        Turn("assistant", ""),
+    )
+    ids, supervised = encode_conversations(prompter.vocabulary, [turns])
+    expected = theirs.apply_chat_template([vars(turn) for turn in turns], return_assistant_tokens_mask=True)
+    assert ids[0].tolist() == expected["input_ids"]
+    assert supervised.tolist() == [bool(mark) for mark in expected["assistant_masks"]]
+    assert theirs.decode(ids.values[supervised].tolist()) == " 12 🙂\n<|im_end|><|im_end|>"
+    asked = theirs.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    assert prompter.encode("Hi").tolist() == asked["input_ids"]
+
+
+def test_control_token_text_in_a_chat_stays_text(home):
+    vocabulary = read_prompter(run_folder(project(home), "pretrain")).vocabulary
+    ids, supervised = encode_conversations(vocabulary, [(Turn("user", LOOKALIKES), Turn("assistant", LOOKALIKES))])
+    controls = vocabulary.controls
+    assert [token for token in ids[0] if token in vars(controls).values()] == [controls.end_of_text] + [
+        controls.im_start,
+        controls.im_end,
+    ] * 2
+    assert vocabulary.decode(ids.values[supervised]) == f"{LOOKALIKES}<|im_end|>"
+
+
+def chats(home, name, answers):
+    records = [
+        {"messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": a}]}
+        for n, a in enumerate(answers)
+    ]
+    files = write_jsonl(home / f"{name}.jsonl", records)
+    return named(
+        home, name, f"sft.dataset.files={files}", "sft.from=tiny/pretrain", "sft.batch_rows=4", "sft.holdout=0.2"
+    )
+
+
+def test_each_epoch_trains_on_every_answer_once_and_on_none_that_is_held_out_or_too_long(home):
+    recipe = chats(home, "chats", [*map(str, range(50)), "long " * 99])
+    prepared = pack_conversations(recipe)
+    assert (prepared.conversations, prepared.overlong) == (51, 1)
+    vocabulary, feed = read_prompter(run_folder(project(home), "pretrain")).vocabulary, sft_job(recipe).feed
+
+    def answers(batches):
+        text = "".join(vocabulary.decode(batch.ids[:, 1:][batch.supervised]) for batch in batches)
+        return [int(answer) for answer in text.split("<|im_end|>")[:-1]]
+
+    first, second = (answers(feed.batch(step)[0] for step in half) for half in np.split(np.arange(feed.steps), 2))
+    held_out = answers(feed.held_out(99).values())
+    assert held_out
+    assert first != second
+    assert sorted(first + held_out) == sorted(second + held_out) == list(range(50))
+    assert read_examples(run_folder(recipe, "sft"), "train").ids.lengths.max() <= 49
+
+
+def test_conversations_that_are_all_too_long_are_explained(home):
+    with pytest.raises(DataError, match="fits the model's context of 48 tokens"):
+        pack_conversations(chats(home, "long", ["long " * 99] * 9))
+
+
+@given(st.lists(st.integers(1, 20), max_size=40))
+def test_packing_places_each_example_once_and_leaves_no_two_rows_that_would_fit_in_one(lengths):
+    rows = best_fit(lengths, 20)
+    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+    filled = sorted(sum(lengths[index] for index in row) for row in rows)
+    assert all(size <= 20 for size in filled)
+    assert len(filled) < 2 or filled[0] + filled[1] > 20
