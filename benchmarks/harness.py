@@ -1,0 +1,142 @@
+"""Runs a whole process on two cores, and measures its time, the peak memory of each process in its tree, and disk."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+CORES = 2
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """`peaks` holds each process's peak resident bytes, largest first. `disk` is the peak of the run's folder."""
+
+    seconds: float
+    peaks: tuple[int, ...]
+    disk: int
+
+    @property
+    def memory(self) -> str:
+        return f"{self.peaks[0] / 1e6:,.0f} MB (by process: {', '.join(f'{peak / 1e6:,.0f}' for peak in self.peaks)})"
+
+
+@contextmanager
+def scratch(parent: Path | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as folder:
+        yield Path(folder).resolve()
+
+
+def measure(command: Sequence[object], folder: Path, env: Mapping[str, str] | None = None) -> Run:
+    """Run a command in `folder`, which also takes its output, its caches and its temporary files."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    homes = {"PREFECT_HOME": f"{folder}/prefect", "HF_HOME": f"{folder}/hf", "TMPDIR": str(folder)}
+    log, done = folder / "output.log", threading.Event()
+    peaks: dict[int, int] = {}
+    disk = [0]
+
+    def watch(root: psutil.Process) -> None:
+        disk_due = 0.0
+        while not done.wait(0.2):
+            peaks.update(_peaks(root))
+            if time.monotonic() > disk_due:
+                disk.append(disk_bytes(folder))
+                disk_due = time.monotonic() + 5
+
+    start = time.perf_counter()
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            env={**inherited, **OFFLINE, **homes, **(env or {})},
+            stdout=output,
+            stderr=output,
+        )
+    watcher = threading.Thread(target=watch, args=[psutil.Process(process.pid)])
+    watcher.start()
+    try:
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+    finally:
+        done.set()
+        watcher.join()
+        process.terminate()
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text(errors='replace')[-4000:]}")
+    found = sorted(peaks.values(), reverse=True) or [0]
+    # The kernel's figure covers what came after the last sample, but it starts from this process's own peak.
+    if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+        found[0] = max(found[0], 1024 * usage.ru_maxrss)
+    return Run(seconds, tuple(found), max(*disk, disk_bytes(folder)))
+
+
+def _peaks(root: psutil.Process) -> Iterator[tuple[int, int]]:
+    """The kernel's high-water marks, which keep a peak that falls between two samples."""
+    with suppress(psutil.Error):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(OSError, IndexError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                yield process.pid, 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+
+def disk_bytes(folder: Path) -> int:
+    """Counts a file with many names once."""
+    blocks = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                stat = os.lstat(os.path.join(parent, name))
+                blocks[stat.st_ino] = stat.st_blocks
+    return 512 * sum(blocks.values())
+
+
+def code_source(share: float, files: Sequence[Path]) -> dict[str, Any]:
+    return text_source(share, files) | {"kind": "repository", "fim_rate": 0.5}
+
+
+def text_source(share: float, files: Sequence[Path]) -> dict[str, Any]:
+    return {"share": share, "dataset": {"files": list(map(str, files))}}
+
+
+def materialize(folder: Path, **mixture: Any) -> Run:
+    """Time the real command, at nanocoder's settings but for those given, and require its exact total."""
+    settings = {"seq_len": 2048, "shard_rows": 32768, "holdout": 0.001} | mixture
+    recipe = folder / "recipe.yaml"
+    recipe.write_text(json.dumps({"name": "benchmark", "store": str(folder / "store"), "mixture": settings}))
+    run = measure([sys.executable, "-P", "-m", "tokenloom", "materialize", recipe, "--workers", CORES], folder)
+    assert sum(stored_tokens(folder).values()) == mixture["total_tokens"]
+    return run
+
+
+def mixture_in(folder: Path) -> Path:
+    return folder / "store/mixtures/benchmark"
+
+
+def stored_tokens(folder: Path) -> dict[str, int]:
+    sources = json.loads((mixture_in(folder) / "manifest.json").read_bytes())["sources"]
+    return {name: source["tokens"] for name, source in sources.items()}
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
