@@ -1,5 +1,8 @@
 """The errors that users see. Each message gives the cause and the remedy, and is shown without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TokenloomError(Exception):
     """Work failed for a known reason."""
@@ -27,3 +30,12 @@ class VanishedError(TokenloomError):
 
 class DamagedError(TokenloomError):
     """An object in the store is not what was written."""
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Put a recipe key before a refusal's message."""
+    try:
+        yield
+    except RecipeError as error:
+        raise type(error)(f"{key}: {error}") from None

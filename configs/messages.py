@@ -8,7 +8,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tokenloom.configs.schema import Block, Recipe
+from tokenloom.configs.blocks import Block
+from tokenloom.configs.schema import Recipe
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

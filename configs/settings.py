@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from tokenloom.configs.schema import Block, Operational, Recipe
+from tokenloom.configs.blocks import Block, Operational
+from tokenloom.configs.schema import Recipe
 
 
 def stage_settings(recipe: Recipe, stage: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from distributed import LocalCluster
 from prefect.runtime import flow_run
 from prefect_dask.task_runners import DaskTaskRunner
 
-from tokenloom.configs.schema import MixtureBlock
+from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.flows.runners import Recorded
 from tokenloom.tasks.processes import KEEP_FREED_MEMORY, cores
 

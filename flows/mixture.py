@@ -7,7 +7,8 @@ from prefect import flow
 from prefect.futures import PrefectFuture, as_completed
 
 from tokenloom.configs.errors import TokenloomError
-from tokenloom.configs.schema import MixtureBlock, Recipe
+from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.configs.schema import Recipe
 from tokenloom.flows.cluster import Processes, local_cluster, worker_count
 from tokenloom.storage.mixtures import MixtureFolder, Plan, shard_name
 from tokenloom.tasks.folders import mixture_folder

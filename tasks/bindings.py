@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import RecipeError
-from tokenloom.configs.schema import DatasetBlock, MixtureBlock, Recipe
+from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import changed_settings, stage_settings
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.stages import Binding, Input

@@ -42,12 +42,13 @@ def _work(
     restart: str | None = None,
     shards: list[int] | None = None,
 ) -> None:
-    from tokenloom import pipeline, reports
+    from tokenloom import pipeline
+    from tokenloom.reports.summary import print_summary
 
     loaded = _load(recipe, overrides)
     if not pipeline.run(loaded, stage, restart, shards or ()):
         print("Nothing to do: the store already has all of it.")
-    reports.print_summary(loaded, [stage] if stage else loaded.stages, _arguments(recipe, overrides))
+    print_summary(loaded, [stage] if stage else loaded.stages, _arguments(recipe, overrides))
 
 
 @app.command()
@@ -92,7 +93,7 @@ def rl(recipe: RecipeName, overrides: Overrides = None) -> None:
 @app.command()
 def plan(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Show quotas, rows, shards, steps, parameters and storage. Reads no data."""
-    from tokenloom.reports import print_plan
+    from tokenloom.reports.plan import print_plan
 
     print_plan(_load(recipe, overrides))
 
@@ -104,7 +105,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what is done, missing or failed, and the command that continues it."""
-    from tokenloom.reports import print_status
+    from tokenloom.reports.status import print_status
 
     print_status(_load(recipe, overrides), _arguments(recipe, overrides), as_json)
 
@@ -112,7 +113,7 @@ def status(
 @app.command()
 def verify(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Recount and rehash what is stored, and name each damaged object."""
-    from tokenloom.reports import print_verification
+    from tokenloom.reports.status import print_verification
 
     print_verification(_load(recipe, overrides), _arguments(recipe, overrides))
 

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
+from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import DataError
-from tokenloom.configs.schema import DatasetBlock
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Stamp

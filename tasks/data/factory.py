@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import DataError, RecipeError
-from tokenloom.configs.schema import DatasetBlock
 from tokenloom.tasks.data.backends import JsonlBackend, ParquetBackend
 from tokenloom.tasks.data.dataset import Dataset, DatasetConfig
 from tokenloom.tasks.data.files import backend_of, list_files

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tokenloom.configs.schema import MixtureBlock, SourceBlock
+from tokenloom.configs.mixture import MixtureBlock, SourceBlock
 from tokenloom.storage.mixtures import DataFile, MixtureFolder, Unit
 from tokenloom.storage.pieces import write_piece
 from tokenloom.storage.records import FORMAT, fingerprint

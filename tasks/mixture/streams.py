@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tokenloom.configs.errors import DataError
-from tokenloom.configs.schema import MixtureBlock
+from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.storage.mixtures import FileLists, MixtureFolder, Part, Plan, Stream, Unit
 from tokenloom.storage.pieces import find_piece
 from tokenloom.storage.records import create_record

@@ -1,6 +1,6 @@
 """The mixture's Prefect tasks."""
 
-from tokenloom.configs.schema import MixtureBlock
+from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.mixture.shards import build_shard

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tokenloom.configs.errors import DataError, RecipeError
-from tokenloom.configs.schema import TrainTokenizerBlock
+from tokenloom.configs.mixture import TrainTokenizerBlock
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data.modes import Text
 from tokenloom.tasks.data.vocabulary import CONTROL_NAMES, Vocabulary, control_name

@@ -1,7 +1,8 @@
 """Turns a recipe's blocks into the plain jobs that the training processes take."""
 
 from tokenloom.configs.errors import RecipeError
-from tokenloom.configs.schema import Recipe, StageBlock, SupervisedBlock
+from tokenloom.configs.schema import Recipe
+from tokenloom.configs.training import StageBlock, SupervisedBlock
 from tokenloom.storage.examples import Prepared, read_prepared
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.factory import DatasetFactory

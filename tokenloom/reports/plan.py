@@ -1,0 +1,42 @@
+"""What `plan` prints."""
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.reports.text import print_table, size_text
+from tokenloom.tasks.mixture.plan import row_counts, shard_count
+from tokenloom.tasks.train.prepare import fresh_shape
+
+_BYTES_PER_TOKEN = 1.2
+_CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and AdamW's two moments
+
+
+def print_plan(recipe: Recipe) -> None:
+    print(f"{recipe.name}: {', '.join(recipe.stages)}, stored in {recipe.store}")
+    if mixture := recipe.mixture:
+        quotas, total = mixture.quotas, mixture.total_tokens
+        rows = row_counts(quotas, mixture.seq_len)
+        print(f"\nMixture {recipe.mixture_name}")
+        print_table(
+            [
+                ("source", "share", "tokens", "rows"),
+                *((name, f"{quotas[name] / total:.2%}", f"{quotas[name]:,}", f"{rows[name]:,}") for name in quotas),
+                ("total", "", f"{total:,}", f"{sum(rows.values()):,}"),
+            ]
+        )
+        shards = shard_count(quotas, mixture.seq_len, mixture.shard_rows)
+        print(f"  {shards:,} shards of up to {mixture.shard_rows:,} rows, each row with {mixture.seq_len:,} tokens")
+        print(f"  Storage: about {size_text(total * _BYTES_PER_TOKEN)} of shards, and as much again of pieces")
+        if pretrain := recipe.pretrain:
+            steps = -(-sum(rows.values()) // pretrain.batch_rows)
+            print(f"\nPretraining\n  {steps:,} steps of {pretrain.batch_rows * mixture.seq_len:,} tokens")
+            if not pretrain.start:
+                trained = mixture.tokenizer.train
+                parameters = fresh_shape(recipe, trained.vocab_size if trained else 0).parameters
+                print(f"  {parameters:,} parameters" + ("" if trained else ", and embeddings for the loaded tokenizer"))
+                size, model = size_text(parameters * _CHECKPOINT_BYTES_PER_PARAMETER), size_text(parameters * 4)
+                print(f"  Storage: {pretrain.keep_checkpoints} checkpoints of {size}, and a model of {model}")
+    if sft := recipe.sft:
+        print(f"\nSFT\n  {sft.epochs:,} epochs, in steps of {sft.batch_rows:,} packed rows")
+    if rl := recipe.rl:
+        print(
+            f"\nRL\n  {rl.batches:,} batches of {rl.groups:,} groups of {rl.group_size} samples, lag up to {rl.max_lag}"
+        )

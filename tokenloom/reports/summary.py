@@ -1,0 +1,36 @@
+"""The summary that ends a run."""
+
+from collections.abc import Sequence
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.reports.mixture import print_mixture
+from tokenloom.reports.text import program
+from tokenloom.reports.training import print_training
+from tokenloom.storage.store import Store
+from tokenloom.tasks.data.quickstart import PROTOCOL
+from tokenloom.tasks.folders import run_folder
+
+
+def print_summary(recipe: Recipe, stages: Sequence[str], arguments: str) -> None:
+    model = None
+    for stage in stages:
+        if stage == "mixture":
+            print_mixture(recipe)
+        else:
+            print_training(recipe, stage)
+            model = f"{Store(recipe.store).location(run_folder(recipe, stage).key('model'))}"
+    toys = any(
+        pattern.startswith(f"{PROTOCOL}://")
+        for block in (recipe.sft, recipe.rl)
+        for pattern in (block.dataset.files or () if block else ())
+    )
+    if toys and model:
+        print(
+            "\nThis model is a toy, and so are its SFT and RL problems: generated one-line functions.\n"
+            "Half of the SFT answers carry a planted bug, a wrong operator, so that RL has something to mend."
+        )
+    print()
+    if model:
+        prompt = '"Write f(x) to return x plus 7."' if toys and stages[-1] != "pretrain" else "PROMPT"
+        print(f"Model:       {model}\nTry it:      {program()} generate {arguments} {prompt}")
+    print(f"Prefect UI:  {program()} ui")

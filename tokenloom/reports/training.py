@@ -1,0 +1,30 @@
+"""A training stage's part of the summary."""
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.reports.text import print_table
+from tokenloom.storage.batches import BatchFolder
+from tokenloom.storage.examples import read_prepared
+from tokenloom.tasks.folders import run_folder
+from tokenloom.tasks.progress import short
+
+
+def print_training(recipe: Recipe, stage: str) -> None:
+    folder = run_folder(recipe, stage)
+    standing = folder.finished_model().standing
+    title, steps = {"pretrain": ("Pretraining", "steps"), "sft": ("SFT", "steps"), "rl": ("RL", "batches")}[stage]
+    print(f"\n{title}: {standing.step:,} {steps} on {short(sum(standing.tokens.values()))} tokens")
+    before, after = standing.held_out[0].values, standing.held_out[-1].values
+    if stage == "rl":
+        rows = [(f"held-out {name}", f"{before[name]:.1%}", f"{after[name]:.1%}") for name in after]
+        updates = [BatchFolder.training(folder, batch).update() for batch in (0, standing.step - 1)]
+        rows.append(("reward, first and last batch", *(f"{each.reward:.2f}" if each else "" for each in updates)))  # type: ignore[arg-type]
+    else:
+        rows = [(f"held-out loss, {name}", f"{before[name]:.3f}", f"{after[name]:.3f}") for name in after]
+    if rows:
+        print_table([("", "before", "after"), *rows])
+    if not after:
+        print("  Nothing was held out to measure. Raise `holdout`, or add data.")
+    if (prepared := read_prepared(folder)) and prepared.overlong:
+        print(
+            f"  {prepared.overlong:,} of {prepared.conversations:,} conversations were longer than a row, and left out."
+        )
