@@ -1,26 +1,25 @@
-"""One writer at a time: `flock` in a folder, a lease with heartbeats on S3."""
+"""Locks on a name, exclusive or shared: `flock` in a folder, leases with heartbeats on S3."""
 
 import fcntl
-import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import psutil
 
 from tokenloom.configs.errors import TokenloomError
+from tokenloom.storage.faults import StoreError, folder_fault
 from tokenloom.storage.records import create_record, read_record, write_record
 from tokenloom.storage.store import Store
 
 LEASE_SECONDS = 120.0
-
-log = logging.getLogger(__name__)
 
 
 class LockedError(TokenloomError):
@@ -28,20 +27,24 @@ class LockedError(TokenloomError):
         super().__init__(f"{name} is being worked on by {holder}. Wait for it to end, or stop it and run again.")
 
 
-def lock(store: Store, name: str) -> AbstractContextManager[None]:
-    """Hold the named lock, or raise `LockedError` at once."""
-    return _flock(store, name) if store.is_folder else _lease(store, name)
+def lock(store: Store, name: str, shared: bool = False) -> AbstractContextManager[None]:
+    """Hold the named lock, or raise `LockedError` at once. Shared holders admit each other, and nobody else."""
+    if store.is_folder:
+        return _flock(store, name, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+    return _shared_lease(store, name) if shared else _sole_lease(store, name)
 
 
 @contextmanager
-def _flock(store: Store, name: str) -> Iterator[None]:
+def _flock(store: Store, name: str, kind: int) -> Iterator[None]:
     path = store.path(f"locks/{name}")
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "a") as file:
+    with ExitStack() as held:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            fcntl.flock(held.enter_context(open(path, "a+")), kind | fcntl.LOCK_NB)
         except BlockingIOError:
             raise LockedError(name) from None
+        except OSError as error:
+            raise folder_fault(error, store.url, "locked") from error
         yield
 
 
@@ -52,39 +55,94 @@ class Lease:
     pid: int
     expires: float
 
+    @classmethod
+    def new(cls) -> "Lease":
+        return cls(uuid.uuid4().hex, socket.gethostname(), os.getpid(), time.time() + LEASE_SECONDS)
+
+    @property
+    def holder(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
     def is_live(self) -> bool:
         died_here = self.host == socket.gethostname() and not psutil.pid_exists(self.pid)
         return time.time() < self.expires and not died_here
 
 
+# Each kind of taker stores its own lease before it looks for the other kind's, so one of two always sees the other.
+
+
 @contextmanager
-def _lease(store: Store, name: str) -> Iterator[None]:
-    """Leases are numbered, and taking one means creating the next number, so two takers cannot both win."""
-    folder = f"locks/{name}.leases"
-
-    def key(number: int) -> str:
-        return f"{folder}/{number:08d}.json"
-
-    number = max((int(found.removesuffix(".json")) for found in store.keys(folder)), default=0)
-    mine = Lease(uuid.uuid4().hex, socket.gethostname(), os.getpid(), time.time() + LEASE_SECONDS)
-    held = read_record(store, key(number), Lease)
-    if not held or not held.is_live():
+def _sole_lease(store: Store, name: str) -> Iterator[None]:
+    """Sole leases are numbered, and taking one means creating the next number, so two takers cannot both win."""
+    number, held = _newest_sole(store, name)
+    mine = Lease.new()
+    if not held:
         number += 1
-        held = create_record(store, key(number), mine)
+        held = create_record(store, _sole_key(name, number), mine)
     if held != mine:
-        raise LockedError(name, f"process {held.pid} on {held.host}")
+        raise LockedError(name, held.holder)
+    key, brief = _sole_key(name, number), store.impatient
+    try:
+        with _renewed(brief, name, key, mine, is_lost=lambda: brief.exists(_sole_key(name, number + 1))):
+            _evict_sharers(store, name)
+            yield
+    finally:
+        with suppress(StoreError):  # it then runs out
+            write_record(brief, key, replace(mine, expires=0.0))
+
+
+@contextmanager
+def _shared_lease(store: Store, name: str) -> Iterator[None]:
+    mine = Lease.new()
+    key, brief = f"{_sharers(name)}/{mine.owner}.json", store.impatient
+    write_record(store, key, mine)
+    try:
+        with _renewed(brief, name, key, mine, is_lost=lambda: not brief.exists(key)):
+            if held := _newest_sole(store, name)[1]:
+                raise LockedError(name, held.holder)
+            yield
+    finally:
+        with suppress(StoreError):  # it then runs out
+            brief.delete(key)
+
+
+def _sole_key(name: str, number: int) -> str:
+    return f"locks/{name}.leases/{number:08d}.json"
+
+
+def _sharers(name: str) -> str:
+    return f"locks/{name}.sharers"
+
+
+def _newest_sole(store: Store, name: str) -> tuple[int, Lease | None]:
+    """The highest number taken, and its lease if that is live."""
+    number = max((int(found.removesuffix(".json")) for found in store.keys(f"locks/{name}.leases")), default=0)
+    lease = read_record(store, _sole_key(name, number), Lease)
+    return number, lease if lease and lease.is_live() else None
+
+
+def _evict_sharers(store: Store, name: str) -> None:
+    """Raise if a sharer is live. Otherwise delete their leases, which stops any that was only cut off."""
+    keys = [f"{_sharers(name)}/{found}" for found in store.keys(_sharers(name))]
+    for key in keys:
+        if (lease := read_record(store, key, Lease)) and lease.is_live():
+            raise LockedError(name, lease.holder)
+    for key in keys:
+        store.delete(key)
+
+
+@contextmanager
+def _renewed(store: Store, name: str, key: str, lease: Lease, is_lost: Callable[[], bool]) -> Iterator[None]:
     released = threading.Event()
 
     def beat() -> None:
         while not released.wait(LEASE_SECONDS / 6):
-            try:
-                if store.exists(key(number + 1)):
-                    log.error("Another run took the lease of %s, so this one stops.", name)
+            with suppress(StoreError):  # the next beat tries again
+                if is_lost():
+                    print(f"Another run took the lease of {name}, so this one stops.", file=sys.stderr, flush=True)
                     os.kill(os.getpid(), signal.SIGTERM)
                     return
-                write_record(store, key(number), replace(mine, expires=time.time() + LEASE_SECONDS))
-            except Exception as error:
-                log.warning("The lease of %s could not be renewed: %s", name, error)
+                write_record(store, key, replace(lease, expires=time.time() + LEASE_SECONDS))
 
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
@@ -93,4 +151,3 @@ def _lease(store: Store, name: str) -> Iterator[None]:
     finally:
         released.set()
         heart.join()
-        write_record(store, key(number), replace(mine, expires=0.0))

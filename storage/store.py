@@ -1,22 +1,45 @@
 """A folder or an S3 prefix in which an object appears whole or not at all."""
 
 import hashlib
+import io
 import os
 import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import fsspec
 
 from tokenloom.configs.errors import DamagedError, RecipeError
+from tokenloom.storage import faults
+from tokenloom.storage.faults import StoreError
+from tokenloom.storage.scratch import scratch_file, sweep_scratch
 
+T = TypeVar("T")
+
+PART_BYTES = 16 * 2**20
+_PARTS_AT_ONCE = 4
 _SCRATCH = ".scratch"
+_LARGE_OBJECTS = ("aside", "mixtures", "pieces", "runs")
+_ABANDONED = timedelta(days=1)
+_FIRST_ANSWER_SECONDS = 15
+_S3_OPTIONS = {
+    "use_listings_cache": False,  # other processes write too
+    "max_concurrency": _PARTS_AT_ONCE,
+    # One quick second try spares a batch of requests for one that failed. Longer waits are `faults.outlast`'s.
+    "config_kwargs": {
+        "retries": {"mode": "standard", "total_max_attempts": 2},
+        "read_timeout": 60,
+        "max_pool_connections": 32,
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -38,18 +61,31 @@ class Stamp:
 
 @dataclass(frozen=True)
 class Store:
-    """Objects by key. It holds only its URL, so it can be sent to any process."""
+    """Objects by key. It holds no connection, so it can be sent to any process.
+
+    An S3 server that is away is waited for, for `patience` seconds a request. What is left raises `StoreError`,
+    but for the `FileNotFoundError` of reading a key that is absent.
+    """
 
     url: str
+    patience: float = field(default_factory=faults.default_patience, compare=False, repr=False)
 
     @property
     def is_folder(self) -> bool:
         return not self.url.startswith("s3://")
 
     @property
+    def impatient(self) -> "Store":
+        """The same store, for requests that are not worth waiting for."""
+        return replace(self, patience=0)
+
+    @property
     def fs(self) -> fsspec.AbstractFileSystem:
-        # Other processes write too, so a cached listing would be wrong.
-        return fsspec.filesystem("file") if self.is_folder else fsspec.filesystem("s3", use_listings_cache=False)
+        if self.is_folder:
+            return fsspec.filesystem("file")
+        s3 = fsspec.filesystem("s3", **_S3_OPTIONS)
+        s3.retries = 1
+        return s3
 
     def path(self, key: str) -> str:
         return posixpath.join(self.fs._strip_protocol(self.url), key)
@@ -59,39 +95,69 @@ class Store:
         return posixpath.join(self.url, key)
 
     def exists(self, key: str) -> bool:
-        return self.fs.isfile(self.path(key))
+        try:
+            # s3fs's own `isfile` answers False for a server that is down.
+            return os.path.isfile(self.path(key)) if self.is_folder else self._size(key) >= 0
+        except FileNotFoundError:
+            return False
 
     def keys(self, folder: str) -> list[str]:
         """Every object below the folder, relative to it and sorted."""
         root = self.path(folder)
-        return sorted(posixpath.relpath(path, root) for path in self.fs.find(root))
+        return sorted(posixpath.relpath(path, root) for path in self._ask("read", partial(self.fs.find, root)))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of every object below the folder, by its key relative to it."""
+        found = self._ask("read", partial(self.fs.find, root := self.path(folder), detail=True))
+        return {posixpath.relpath(path, root): found[path]["size"] for path in sorted(found)}
 
     def read(self, key: str) -> bytes:
-        return self.fs.cat_file(self.path(key))
+        one_request = {} if self.is_folder else {"max_concurrency": 1}
+        return self._ask("read", partial(self.fs.cat_file, self.path(key), **one_request))
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Read (key, start, end) byte ranges, all at once on S3."""
-        keys, starts, ends = zip(*ranges, strict=True)
-        parts = self.fs.cat_ranges([self.path(key) for key in keys], list(starts), list(ends))
-        for part in parts:
-            if isinstance(part, Exception):
-                raise part
-        return parts
+        found: dict[tuple[str, int, int], bytes] = {}
+
+        def read_the_rest() -> None:
+            left = [each for each in ranges if each not in found]
+            keys, starts, ends = zip(*left, strict=True)
+            parts = self.fs.cat_ranges([self.path(key) for key in keys], list(starts), list(ends))
+            found.update((each, part) for each, part in zip(left, parts, strict=True) if isinstance(part, bytes))
+            for part in parts:
+                if isinstance(part, BaseException):
+                    raise part
+
+        self._ask("read", read_the_rest)
+        return [found[each] for each in ranges]
 
     def read_checked(self, key: str, stamp: Stamp | None) -> bytes:
         """Read an object that should be there, and compare it with its stamp if it has one."""
+        is_large = not self.is_folder and stamp is not None and stamp.size > PART_BYTES
         try:
-            data = self.read(key)
+            data = self._read_in_parts(key) if is_large else self.read(key)
         except FileNotFoundError:
             raise DamagedError(f"{self.location(key)} is missing.") from None
         if stamp and Stamp.of_bytes(data) != stamp:
             raise DamagedError(f"{self.location(key)} does not match its recorded checksum.")
         return data
 
+    def _read_in_parts(self, key: str) -> bytes:
+        """Several connections share the work, and the object is in memory only once."""
+        size, whole = self._size(key), io.BytesIO()
+        parts = [(key, start, min(size, start + PART_BYTES)) for start in range(0, size, PART_BYTES)]
+        for first in range(0, len(parts), _PARTS_AT_ONCE):
+            whole.writelines(self.read_ranges(parts[first : first + _PARTS_AT_ONCE]))
+        return whole.getvalue()
+
     def write(self, key: str, data: bytes) -> Stamp:
-        with self.staged() as local:
-            local.write_bytes(data)
-            return self.commit(local, key)
+        if self.is_folder:
+            with self.staged() as local:
+                self._ask("written", partial(local.write_bytes, data))
+                self._ask("written", partial(self._place, os.replace, local, key))
+        else:
+            self._ask("written", partial(self.fs.pipe_file, self.path(key), data, chunksize=PART_BYTES))
+        return Stamp.of_bytes(data)
 
     def create(self, key: str, data: bytes) -> bytes:
         """Write the object only if it is absent, and return what is stored: the first writer's bytes."""
@@ -99,83 +165,142 @@ class Store:
         try:
             if self.is_folder:
                 with self.staged() as local:
-                    local.write_bytes(data)
-                    self._prepare_to_place(local, key)
-                    os.link(local, self.path(key))
+                    self._ask("written", partial(local.write_bytes, data))
+                    self._ask("written", partial(self._place, os.link, local, key))
             else:
-                self.fs.pipe_file(self.path(key), data, mode="create")
-        except OSError:  # S3 servers report a lost race under several error numbers
-            if not self.exists(key):
+                self._ask("written", partial(self.fs.pipe_file, self.path(key), data, mode="create"))
+        except StoreError as error:  # S3 servers report a lost race under several codes
+            if (error.__cause__ and faults.is_outage(error.__cause__)) or not self.exists(key):
                 raise
         return self.read(key)
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """A local path at which to finish a file before `commit`. Streaming to S3 would commit a partial one."""
-        scratch = self.path(_SCRATCH) if self.is_folder else tempfile.gettempdir()
-        os.makedirs(scratch, exist_ok=True)
-        local = Path(scratch, f"tokenloom-{uuid.uuid4().hex}")
+        began = False
         try:
-            yield local
-        finally:
-            local.unlink(missing_ok=True)
+            with scratch_file(self._scratch) as local:
+                began = True
+                yield local
+        except OSError as error:
+            if began and error.errno not in faults.NO_ROOM:  # the block may read other files
+                raise
+            if self.is_folder:
+                raise faults.folder_fault(error, self.url, "written") from error
+            raise faults.temp_fault(error, str(self._scratch)) from error
 
     def commit(self, local: Path, key: str) -> Stamp:
         """Make a file from `staged` the object at `key`."""
         with local.open("rb") as file:
             stamp = Stamp.of(file)
         if self.is_folder:
-            self._prepare_to_place(local, key)
-            os.replace(local, self.path(key))
+            self._ask("written", partial(self._place, os.replace, local, key))
         else:
-            self.fs.put_file(str(local), self.path(key))
+            self._ask("written", partial(self.fs.put_file, str(local), self.path(key), chunksize=PART_BYTES))
         return stamp
 
-    def _prepare_to_place(self, local: Path, key: str) -> None:
+    def _place(self, move: Callable[[Path, str], None], local: Path, key: str) -> None:
         os.makedirs(os.path.dirname(self.path(key)), exist_ok=True)
         with local.open("rb") as file:
             os.fsync(file.fileno())
+        move(local, self.path(key))
+
+    @property
+    def _scratch(self) -> Path:
+        return Path(self.path(_SCRATCH) if self.is_folder else tempfile.gettempdir())
+
+    def sweep(self) -> int:
+        """Delete what killed writers left, and return its bytes. What a living writer holds is spared."""
+        freed = sweep_scratch(self._scratch)
+        if not self.is_folder:
+            with suppress(StoreError, FileNotFoundError):  # listing uploads takes a permission of its own
+                freed += sum(map(self.impatient._abort, self.impatient._abandoned_uploads()))
+        return freed
+
+    def _abandoned_uploads(self) -> list[dict[str, Any]]:
+        prefix = self.path("").partition("/")[2]
+        ours = tuple(f"{prefix}{folder}/" for folder in _LARGE_OBJECTS)
+        uploads = self._s3("read", "list_multipart_uploads", Prefix=prefix).get("Uploads", [])
+        now = datetime.now(UTC)
+        return [
+            each for each in uploads if each["Key"].startswith(ours) and now - each.get("Initiated", now) > _ABANDONED
+        ]
+
+    def _abort(self, upload: dict[str, Any]) -> int:
+        which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+        parts = self._s3("read", "list_parts", **which).get("Parts", [])
+        self._s3("written", "abort_multipart_upload", **which)
+        return sum(part["Size"] for part in parts)
 
     def delete(self, key: str) -> None:
-        if self.exists(key):
-            self.fs.rm_file(self.path(key))
+        def remove() -> None:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                self.fs.rm_file(self.path(key))
+
+        self._ask("written", remove)
 
     def delete_folder(self, folder: str) -> None:
         if self.is_folder:
             shutil.rmtree(self.path(folder), ignore_errors=True)
         elif keys := self.keys(folder):
-            self.fs.rm([self.path(f"{folder}/{key}") for key in keys])
+            self._ask("written", partial(self.fs.rm, [self.path(f"{folder}/{key}") for key in keys]))
 
     def move_folder(self, folder: str, to: str, marker: str, last: str) -> None:
         """Move a folder. S3 copies all, then deletes `marker` first and `last` last, so that a crash loses nothing."""
         if self.is_folder:
-            os.makedirs(os.path.dirname(self.path(to)), exist_ok=True)
-            os.rename(self.path(folder), self.path(to))
+            self._ask("written", partial(os.makedirs, os.path.dirname(self.path(to)), exist_ok=True))
+            self._ask("written", partial(os.rename, self.path(folder), self.path(to)))
             return
         keys = [f"{folder}/{key}" for key in self.keys(folder)]
         for key in keys:
-            self.fs.cp_file(self.path(key), self.path(to + key.removeprefix(folder)))
+            self._ask("written", partial(self.fs.cp_file, self.path(key), self.path(to + key.removeprefix(folder))))
         for key in sorted(keys, key=lambda key: (key == last) - (key == marker)):
-            self.fs.rm_file(self.path(key))
+            self.delete(key)
+
+    @contextmanager
+    def probe(self) -> Iterator[str]:
+        """The key of an object that exists for the length of the block."""
+        key = f"{_SCRATCH}/probe-{uuid.uuid4().hex}"
+        self.write(key, b"probe")
+        try:
+            yield key
+        finally:
+            self.delete(key)
 
     def check_writable(self) -> None:
-        probe = f"{_SCRATCH}/probe-{uuid.uuid4().hex}"
-        with self.explained("written"):
-            self.write(probe, b"probe")
-            self.delete(probe)
+        sweep_scratch(self._scratch)  # a killed run's files may be what fills the disk
+        with self.explained("written"), self.probe():
+            pass
 
     @contextmanager
     def explained(self, verb: str) -> Iterator[None]:
-        """Report a store that cannot be reached as the user's to mend."""
+        """For a command's first use of the store. One that does not answer now is refused, and not waited for."""
         try:
+            if not self.is_folder:
+                prefix = self.path("").partition("/")[2]
+                self.impatient._s3(verb, "list_objects_v2", Prefix=prefix, MaxKeys=1, timeout=_FIRST_ANSWER_SECONDS)
             yield
+        except StoreError as error:
+            raise RecipeError(str(error)) from None
         except Exception as error:
-            if not isinstance(error, OSError) and not type(error).__module__.startswith("botocore"):
+            if not isinstance(error, OSError) and not faults.is_s3_error(error):
                 raise
-            remedy = (
-                "Set `store` to a folder that you can write to."
-                if self.is_folder
-                else "Check that the bucket exists, and that AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and "
-                "AWS_ENDPOINT_URL give access to it."
-            )
-            raise RecipeError(f"The store {self.url} cannot be {verb}: {error}.\n{remedy}") from None
+            raise RecipeError(str(faults.other_fault(error))) from None
+
+    def _size(self, key: str) -> int:
+        return self._s3("read", "head_object", Key=self.path(key).partition("/")[2])["ContentLength"]
+
+    def _s3(self, verb: str, operation: str, **arguments: Any) -> dict[str, Any]:
+        return self._ask(verb, partial(self.fs.call_s3, operation, Bucket=self.path("").partition("/")[0], **arguments))
+
+    def _ask(self, verb: str, request: Callable[[], T]) -> T:
+        try:
+            return request() if self.is_folder else faults.outlast(request, self.url, self.patience)
+        except Exception as error:
+            if verb == "read" and faults.is_absent_key(error):
+                raise
+            if self.is_folder and isinstance(error, OSError):
+                raise faults.folder_fault(error, self.url, verb) from error
+            if not self.is_folder and (isinstance(error, OSError | ValueError) or faults.is_s3_error(error)):
+                raise faults.s3_fault(error, self.url, verb) from error  # a ValueError is a malformed endpoint
+            raise

@@ -1,7 +1,5 @@
 import ctypes
 import os
-import socket
-import subprocess
 import sys
 import uuid
 
@@ -12,10 +10,11 @@ from hypothesis import settings
 from tokenloom.server import set_prefect_defaults
 from tokenloom.storage.store import Store
 
-pytest.register_assert_rewrite("support")
-from support import prefect_server, wait_for  # noqa: E402
+pytest.register_assert_rewrite("servers", "support")
+from servers import moto, proxy_before  # noqa: E402
+from support import prefect_server  # noqa: E402
 
-for inherited in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+for inherited in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DASK_", "TOKENLOOM_"))]:
     del os.environ[inherited]
 os.environ.update(
     AWS_ACCESS_KEY_ID="test",
@@ -64,22 +63,9 @@ def api(shared_server, monkeypatch):
 
 @pytest.fixture(scope="session")
 def s3_server():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{port}"
-
-    def listening():
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        wait_for(listening)
-        yield
-    finally:
-        server.kill()
-        server.wait()
+    with moto() as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        yield url
 
 
 @pytest.fixture
@@ -87,6 +73,13 @@ def bucket(s3_server):
     name = f"bucket-{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def proxy(s3_server, bucket):
+    """Lets a test break the requests that it and its commands send to S3."""
+    with proxy_before(s3_server) as found:
+        yield found
 
 
 @pytest.fixture(params=["folder", "s3"])

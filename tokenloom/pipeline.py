@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.server import prefect_api
+from tokenloom.storage.faults import is_s3_error, other_fault
 from tokenloom.tasks import stages
 from tokenloom.tasks.preflight import preflight
 from tokenloom.tasks.progress import console
@@ -17,8 +18,17 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     """
     stage = "mixture" if shards else stage
     pending = preflight(recipe, [stage] if stage else recipe.stages, restart, shards)
-    if not pending:
-        return pending
+    try:
+        if pending:
+            _work(recipe, stage, restart, shards)
+    except Exception as error:
+        if not is_s3_error(error):
+            raise
+        raise other_fault(error) from error
+    return pending
+
+
+def _work(recipe: Recipe, stage: str | None, restart: str | None, shards: Sequence[int]) -> None:
     with prefect_api():
         from tokenloom.flows import mixture
         from tokenloom.flows import run as flows
@@ -29,4 +39,3 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
             mixture.materialize(recipe, list(shards))
         else:
             (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
-    return pending

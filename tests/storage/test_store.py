@@ -3,9 +3,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -110,10 +112,11 @@ def test_setting_a_stage_aside_keeps_all_of_it_and_spares_its_neighbour(store):
     assert neighbour.read_model("weights") == {"weights": b"w"}
 
 
-def test_a_lock_keeps_others_out_until_its_holder_is_killed(store):
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_lock_keeps_others_out_until_its_holder_is_killed(store, shared):
     hold = (
         "import sys; from tokenloom.storage.locks import lock, Store\n"
-        "with lock(Store(sys.argv[1]), 'runs/a/sft'): print(flush=True); input()"
+        f"with lock(Store(sys.argv[1]), 'runs/a/sft', {shared}): print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", hold, store.url], stdin=-1, stdout=-1) as holder:
         assert holder.stdout.readline() == b"\n"
@@ -123,6 +126,44 @@ def test_a_lock_keeps_others_out_until_its_holder_is_killed(store):
     for _ in range(2):  # taken from the dead, and then after a release
         with locks.lock(store, "runs/a/sft"):
             pass
+
+
+def test_shared_holders_admit_each_other_and_nobody_else(store):
+    with locks.lock(store, "mixtures/a", shared=True):
+        with locks.lock(store, "mixtures/a", shared=True):
+            pass
+        with pytest.raises(locks.LockedError), locks.lock(store, "mixtures/a"):
+            pass
+        with locks.lock(store, "mixtures/a", shared=True), locks.lock(store, "mixtures/ab"):  # the refusal left nothing
+            pass
+    with (
+        locks.lock(store, "mixtures/a"),
+        pytest.raises(locks.LockedError),
+        locks.lock(store, "mixtures/a", shared=True),
+    ):
+        pass
+    with locks.lock(store, "mixtures/a"):
+        pass
+
+
+def test_a_sharer_whose_lease_ran_out_stops_once_it_is_evicted(bucket):
+    hold = (
+        "import sys; from tokenloom.storage import locks; locks.LEASE_SECONDS = 0.6\n"
+        "with locks.lock(locks.Store(sys.argv[1]), 'stage', shared=True): print(flush=True); input()"
+    )
+
+    def take():
+        with suppress(locks.LockedError), locks.lock(Store(bucket), "stage"):
+            return True
+
+    with psutil.Popen([sys.executable, "-c", hold, bucket], stdin=-1, stdout=-1, stderr=-1) as holder:
+        holder.stdout.readline()
+        holder.suspend()
+        try:
+            wait_for(take)
+        finally:
+            holder.resume()
+        assert holder.wait(60) == -15
 
 
 def test_another_hosts_lease_holds_until_it_expires(bucket):

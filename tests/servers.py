@@ -1,0 +1,184 @@
+"""Real servers on loopback ports, which tests start, kill and start again."""
+
+import http.client
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+import s3fs
+from support import wait_for
+
+
+def free_ports(count):
+    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    """A process that is killed, with its children, when the block ends."""
+
+    def __init__(self, command, is_ready=lambda: True, **options):
+        self.command, self.is_ready, self.options = list(map(str, command)), is_ready, options
+
+    def start(self):
+        self.process = psutil.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **self.options)
+        try:
+            wait_for(lambda: self.process.poll() is not None or self.is_ready())
+            assert self.process.poll() is None, f"{self.command} ended at once"
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def kill(self, *_):
+        if self.process.poll() is None:
+            for process in [self.process, *self.process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.process.wait()
+
+    __enter__, __exit__ = start, kill
+
+
+@contextmanager
+def endpoint(url):
+    """Point this process and the commands that it starts at an S3 server."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", url)
+        s3fs.S3FileSystem.clear_instance_cache()
+        try:
+            yield
+        finally:
+            s3fs.S3FileSystem.clear_instance_cache()
+
+
+@contextmanager
+def moto():
+    (port,) = free_ports(1)
+    with Server([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], lambda: is_listening(port)):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def seaweed(folder):
+    """SeaweedFS as the S3 server, with one bucket named `weed`. Its data survives a kill."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on PATH (conda-forge: seaweedfs)")
+    folder.mkdir()
+    keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = [
+        *("weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=200", "-s3", "-s3.port.iceberg=0"),
+        *(f"-s3.config={folder}/s3.json", *(f"-{name}={port}" for name, port in ports.items())),
+    ]
+    with (
+        Server(command, lambda: is_listening(ports["s3.port"]), cwd=folder) as server,
+        endpoint(f"http://127.0.0.1:{ports['s3.port']}"),
+    ):
+        s3fs.S3FileSystem().mkdir("weed")
+        yield server
+
+
+class Proxy(ThreadingHTTPServer):
+    """Stands before an S3 server. `fault(method, path)` gives a status to answer with, "cut", "lost", or None.
+
+    "cut" hangs up half-way through the request's body. "lost" passes the request on and drops the answer.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream, self.url = urlsplit(upstream).netloc, f"http://127.0.0.1:{self.server_port}"
+        self.fault = lambda method, path: None
+        self.requests = []
+
+    def handle_error(self, *_):
+        """Killed clients are expected."""
+
+
+class _Relay(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        self.server.requests.append((self.command, self.path))
+        fault, length = self.server.fault(self.command, self.path), int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length // 2 if fault == "cut" else length)
+        if isinstance(fault, int):
+            code = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown", 507: "StorageFull"}[fault]
+            error = f"<Error><Code>{code}</Code><Message>{self.responses[fault][0]}</Message></Error>".encode()
+            return self.answer(fault, [("Content-Length", len(error))], error)
+        self.close_connection = fault is not None
+        if fault == "cut" or len(body) < length:
+            return None
+        upstream = http.client.HTTPConnection(self.server.upstream)
+        upstream.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+        response = upstream.getresponse()
+        content = response.read()
+        upstream.close()
+        return None if fault == "lost" else self.answer(response.status, response.getheaders(), content)
+
+    def answer(self, status, headers, content):
+        self.send_response_only(status)
+        for name, value in headers:
+            if name != "Connection":
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def proxy_before(upstream):
+    with Proxy(upstream) as proxy, endpoint(proxy.url):
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+
+
+@contextmanager
+def dask_scheduler(folder):
+    """Yields the server, whose `address` is set."""
+    port, dashboard = free_ports(2)
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--host", "127.0.0.1", "--port", port]
+    options = ["--no-dashboard", "--dashboard-address", f"127.0.0.1:{dashboard}"]
+    with Server([*command, *options], lambda: is_listening(port), cwd=folder) as server:
+        server.address = f"tcp://127.0.0.1:{port}"
+        yield server
+
+
+def dask_worker(scheduler, folder, env=None, python=(sys.executable,)):
+    """A worker with no nanny to replace it, which keeps its temporary files in a folder of its own."""
+    folder.mkdir()
+    command = [*python, "-m", "distributed.cli.dask_worker", scheduler.address, "--host", "127.0.0.1", "--nthreads", 1]
+    options = ["--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--name", folder.name]
+    own = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"} | {"TMPDIR": str(folder)}
+    return Server([*command, *options], cwd=folder, env=own | (env or {}))

@@ -1,0 +1,139 @@
+"""The store against servers that fail, disks that fill, and writers that are killed."""
+
+import errno
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from botocore.exceptions import EndpointConnectionError, NoCredentialsError
+from servers import endpoint
+
+from tokenloom.configs.errors import DataError, PassingError, RecipeError
+from tokenloom.storage.faults import StoreError
+from tokenloom.storage.store import PART_BYTES, Stamp, Store
+from tokenloom.tasks.policy import retries_for
+
+
+def in_turn(*faults):
+    """The proxy's next requests meet these faults, and the later ones none."""
+    left = list(faults)
+    return lambda method, path: left.pop(0) if left else None
+
+
+def test_every_request_outlasts_a_server_that_fails_for_a_while(proxy, bucket):
+    store = Store(bucket)
+    for request, answer in (
+        (lambda: store.write("a/key", b"0123456789").size, 10),
+        (lambda: store.exists("a/key"), True),
+        (lambda: store.keys("a"), ["key"]),
+        (lambda: store.read("a/key"), b"0123456789"),
+        (lambda: store.read_ranges([("a/key", 1, 3), ("a/key", 8, 10)]), [b"12", b"89"]),
+        (lambda: (store.delete("a/key"), store.exists("a/key")), (None, False)),
+    ):
+        proxy.fault = in_turn(503, "cut", 500, "cut")
+        assert request() == answer
+
+
+def test_a_create_whose_answer_was_lost_still_returns_its_own_bytes(proxy, bucket):
+    proxy.fault = in_turn("lost")
+    assert Store(bucket).create("plan", b"mine") == b"mine"
+
+
+def test_a_server_that_stays_away_is_an_error_and_never_an_absent_key(proxy, bucket):
+    store = Store(bucket, patience=0.5)
+    proxy.fault = lambda method, path: "cut"
+    for request in (store.exists, store.keys, store.read, store.delete):
+        with pytest.raises(StoreError, match="Check that its server is up"):
+            request("key")
+
+
+@pytest.mark.parametrize(("status", "remedy"), [(403, "AWS_SECRET_ACCESS_KEY"), (507, "Free some space in the bucket")])
+def test_a_refusal_is_not_asked_again(proxy, bucket, status, remedy):
+    proxy.fault = lambda method, path: status
+    with pytest.raises(StoreError, match=remedy):
+        Store(bucket).write("key", b"data")
+    assert len(proxy.requests) == 1
+
+
+def test_a_missing_bucket_is_not_taken_for_a_missing_key(s3_server):
+    with pytest.raises(StoreError, match="NoSuchBucket"):
+        Store("s3://no-such-bucket").read("key")
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:{port}", "not a url"])
+def test_a_wrong_endpoint_is_refused_at_the_start_without_waiting_for_it(url, capsys):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with endpoint(url.format(port=ours.getsockname()[1])), pytest.raises(RecipeError, match="AWS_ENDPOINT_URL"):
+            Store("s3://bucket").check_writable()
+    assert "Trying for" not in capsys.readouterr().err
+
+
+def test_a_large_object_moves_in_parts_and_survives_a_cut_one(proxy, bucket):
+    store, data = Store(bucket), random.Random(0).randbytes(2 * PART_BYTES + 5)
+    cuts = in_turn("cut", "cut")
+    proxy.fault = lambda method, path: cuts(method, path) if "partNumber=2" in path else None
+    with store.staged() as local:
+        local.write_bytes(data)
+        stamp = store.commit(local, "runs/big")
+    assert sum("partNumber=2" in path for _, path in proxy.requests) == 3
+    assert store.read_checked("runs/big", stamp) == data
+    assert "Uploads" not in store.fs.call_s3("list_multipart_uploads", Bucket=bucket.removeprefix("s3://"))
+
+
+def test_a_large_object_is_never_in_memory_twice(bucket, monkeypatch):
+    monkeypatch.setattr("tokenloom.storage.store.PART_BYTES", 2**20)
+    store = Store(bucket)
+    store.fs.pipe_file(store.path("big"), bytes(size := 40 * 2**20))
+    stamp = Stamp.of_bytes(bytes(size))
+    tracemalloc.start()
+    try:
+        store.read_checked("big", stamp)
+        assert tracemalloc.get_traced_memory()[1] < 1.6 * size
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_sweep_frees_a_killed_writers_file_and_spares_a_living_ones(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    write = (
+        "import sys; from tokenloom.storage.store import Store\n"
+        "with Store(sys.argv[1]).staged() as local: local.write_bytes(bytes(1234)); print(local, flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", write, store.url], stdin=-1, stdout=-1, text=True) as writer:
+        staged = Path(writer.stdout.readline().strip())
+        (bystander := staged.with_name("tokenloom-notes")).write_text("kept")
+        assert (store.sweep(), staged.exists()) == (0, True)
+        writer.kill()
+    assert (store.sweep(), staged.exists(), bystander.exists()) == (1234, False, True)
+
+
+def test_a_sweep_aborts_only_the_stores_own_old_uploads(bucket):
+    store, where = Store(f"{bucket}/ours"), {"Bucket": bucket.removeprefix("s3://")}
+    for key in ("ours/runs/a", "ours/notes", "ours2/runs/a"):  # moto dates every upload to 2010
+        upload = store.fs.call_s3("create_multipart_upload", Key=key, **where)["UploadId"]
+        store.fs.call_s3("upload_part", Key=key, UploadId=upload, PartNumber=1, Body=bytes(77), **where)
+    assert store.sweep() >= 77
+    left = store.fs.call_s3("list_multipart_uploads", **where)["Uploads"]
+    assert sorted(upload["Key"] for upload in left) == ["ours/notes", "ours2/runs/a"]
+
+
+@pytest.mark.parametrize(
+    ("error", "retries"),
+    [
+        (EndpointConnectionError(endpoint_url="http://127.0.0.1"), 6),
+        (PassingError(), 3),
+        (OSError(errno.EIO, "Input/output error"), 3),
+        (OSError(errno.ENOSPC, "No space left on device"), 0),
+        *((lasting, 0) for lasting in (NoCredentialsError(), PermissionError(), DataError(), StoreError(), KeyError())),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, Exception) else value,
+)
+def test_a_task_is_tried_again_only_for_what_may_pass(error, retries):
+    assert retries_for(error) == retries
