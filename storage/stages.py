@@ -54,6 +54,13 @@ class StageFolder:
         """Bind the name unless it is bound, and return what it is bound to."""
         return create_record(self.store, self.key("settings.json"), binding)
 
+    def unbind(self) -> None:
+        """Delete the stage, its settings last, so that nothing made under them outlives them."""
+        for name in self.store.keys(self.folder):
+            if name != "settings.json":
+                self.store.delete(self.key(name))
+        self.store.delete_folder(self.folder)
+
     def failure(self) -> Failure | None:
         return read_record(self.store, self.key("failure.json"), Failure)
 

@@ -1,10 +1,14 @@
 """A stage's life: whether it is done, an attempt at it, and restarting it."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
+from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.locks import lock
+from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.bindings import bind
 from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
 
@@ -20,19 +24,30 @@ def is_done(recipe: Recipe, stage: str) -> bool:
 
 @contextmanager
 def attempt(recipe: Recipe, stage: str) -> Iterator[None]:
-    """Work on a stage under its binding, and leave a failure's message for `status`."""
+    """Work on a stage under its lock and its binding, and leave a failure's message for `status`."""
     folder = stage_folder(recipe, stage)
-    # A mixture needs no lock: whoever writes one of its objects writes the same.
-    with nullcontext() if stage == "mixture" else lock(folder.store, folder.folder):
+    # Runs may share a mixture, since whoever writes one of its objects writes the same.
+    with lock(folder.store, folder.folder, shared=stage == "mixture"):
+        folder.store.sweep()
         bind(recipe, stage)
         folder.clear_failure()
         try:
             yield
         except Exception as error:
             with suppress(Exception):  # the store itself may be what failed
-                if folder.binding():
-                    folder.record_failure(str(error))
+                _note_failure(replace(folder, store=folder.store.impatient), error)
             raise
+
+
+def _note_failure(folder: StageFolder, error: Exception) -> None:
+    if isinstance(error, RecipeError) and isinstance(folder, RunFolder) and not _has_trained(folder):
+        folder.unbind()  # the remedy changes the recipe, and must not be refused as other settings
+    elif folder.binding():
+        folder.record_failure(str(error))
+
+
+def _has_trained(folder: RunFolder) -> bool:
+    return bool(folder.checkpoint_steps() or folder.model() or folder.store.keys(folder.key("batches")))
 
 
 def dependants(recipe: Recipe, stage: str) -> list[str]:

@@ -24,16 +24,19 @@ class StageStatus:
 def stage_status(recipe: Recipe, stage: str) -> StageStatus:
     folder = stage_folder(recipe, stage)
     progress, missing = _progress(recipe, stage)
-    location = folder.location
+    location, unchecked = folder.location, None
     try:
         check_binding(recipe, stage)
     except RecipeError as error:
-        return StageStatus(stage, "changed", progress, location, str(error), missing)
+        if str(error).startswith(f"{location} was made with"):
+            return StageStatus(stage, "changed", progress, location, str(error), missing)
+        unchecked = f"Its input cannot be compared with what it was made from. {error}"
     if is_done(recipe, stage):
-        return StageStatus(stage, "done", progress, location, None, missing)
+        return StageStatus(stage, "done", progress, location, unchecked, missing)
     if failure := folder.failure():
-        return StageStatus(stage, "failed", progress, location, failure.message, missing)
-    return StageStatus(stage, "unfinished" if folder.binding() else "missing", progress, location, None, missing)
+        problem = "\n".join(filter(None, [failure.message, unchecked]))
+        return StageStatus(stage, "failed", progress, location, problem, missing)
+    return StageStatus(stage, "unfinished" if folder.binding() else "missing", progress, location, unchecked, missing)
 
 
 def _progress(recipe: Recipe, stage: str) -> tuple[str, list[int]]:
