@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import DataError, RecipeError
-from tokenloom.tasks.data.backends import JsonlBackend, ParquetBackend
+from tokenloom.tasks.data.backends import HubBackend, JsonlBackend, ParquetBackend
 from tokenloom.tasks.data.dataset import Dataset, DatasetConfig
 from tokenloom.tasks.data.files import backend_of, list_files
 from tokenloom.tasks.data.modes import PretrainMode, RlMode, SftMode
 
 _MODES = {"pretrain": PretrainMode, "sft": SftMode, "rl": RlMode}
-_BACKENDS = {"jsonl": JsonlBackend, "parquet": ParquetBackend}
+_BACKENDS = {"huggingface": HubBackend, "jsonl": JsonlBackend, "parquet": ParquetBackend}
 
 
 class DatasetFactory:
@@ -34,7 +34,6 @@ class DatasetFactory:
             raise RecipeError(
                 f"There is no dataset for mode {resolved.mode} on the {backend} backend. "
                 f"The supported pairs are {', '.join(cls.list_available_datasets())}."
-                + (" Download the data set's files and name them in `dataset.files`." if block.hub else "")
             )
         return found(resolved, split=split) if backend == "huggingface" else found(resolved)
 

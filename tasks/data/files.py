@@ -1,17 +1,22 @@
-"""Finds the files behind a recipe's globs."""
+"""Finds the files behind a recipe's globs, and fetches their bytes from wherever they lie."""
 
+import fnmatch
 import glob
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import fsspec
 
-from tokenloom.configs.errors import DataError
+from tokenloom.configs.errors import DataError, PassingError
 from tokenloom.storage.mixtures import DataFile
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _BACKENDS = {".jsonl": "jsonl", ".json": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
+_FROZEN_ON_HUB = re.compile(r"hf://datasets/[^/@]+/[^/@]+@[0-9a-f]{40}/")
+_REQUEST_BYTES = 2**23
 
 
 def codec_of(name: str) -> str | None:
@@ -49,28 +54,80 @@ def list_files(patterns: Sequence[str], any_extension: bool = False) -> tuple[Da
 
 
 def is_unchanged(file: DataFile) -> bool:
-    fs, path = open_fs(file.url)
-    return fs.isfile(path) and _identity(fs, fs.info(path)) == (file.size, file.version)
+    if _FROZEN_ON_HUB.match(file.url):  # a commit cannot change, and reading shows if it is gone
+        return True
+    with _reaching(file.url, "read"):
+        fs, path = open_fs(file.url)
+        try:
+            info = fs.info(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return info["type"] == "file" and _identity(fs, info) == (file.size, file.version)
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
 
 
 def open_fs(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     return fsspec.url_to_fs(url, use_listings_cache=False)
 
 
-def _match(pattern: str) -> tuple[fsspec.AbstractFileSystem, dict[str, dict[str, Any]]]:
+def fetch(file: DataFile, start: int, end: int) -> Generator[bytes, None, None]:
+    """A range of a file's bytes, in blocks. A fault on the way raises `PassingError`."""
+    if _FROZEN_ON_HUB.match(file.url):
+        from tokenloom.tasks.data.hub import fetch_from_hub  # other sources are spared the client's import
+
+        yield from fetch_from_hub(file.url, start, end)
+        return
+    for at in range(start, end, _REQUEST_BYTES):
+        until = min(end, at + _REQUEST_BYTES)
+        with _reaching(file.url, "read"):
+            fs, path = open_fs(file.url)
+            if len(block := fs.cat_file(path, start=at, end=until)) != until - at:
+                raise ConnectionError(f"{len(block):,} bytes came instead of {until - at:,}")
+        yield block
+
+
+def fixed_folder(pattern: str) -> str:
+    """The folder below which all of a glob's matches lie."""
+    return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+
+
+@contextmanager
+def _reaching(url: str, verb: str) -> Iterator[None]:
+    """Tell a location that is wrong from one that does not answer now."""
     try:
+        yield
+    except Exception as error:  # each file system has errors of its own
+        cause = f"{url} cannot be {verb}: {str(error).rstrip('.') or type(error).__name__}."
+        lasting = FileNotFoundError, PermissionError, ValueError, ImportError
+        if isinstance(error, lasting) or "Credentials" in type(error).__name__ or (is_local(url) and verb == "listed"):
+            raise DataError(f"{cause} Check the location and your access to it.") from None
+        raise PassingError(f"{cause} Check that its server can be reached, and run the command again.") from None
+
+
+def _match(pattern: str) -> tuple[fsspec.AbstractFileSystem, dict[str, dict[str, Any]]]:
+    with _reaching(pattern, "listed"):
         fs, path = open_fs(pattern)
         if fs.isfile(path):
             return fs, {path: fs.info(path)}
         matches = fs.glob(path, detail=True)
         if not path.endswith("*") and [info["type"] for info in matches.values()] == ["directory"]:
-            matches = fs.glob(f"{glob.escape(next(iter(matches)))}/**", detail=True)
+            path = f"{next(iter(matches))}/**"
+            matches = fs.glob(f"{glob.escape(path[:-3])}/**", detail=True)
+        visible = {match: info for match, info in matches.items() if not _is_hidden(match, path)}
         # A listing describes a link, and `info` the file behind it.
-        matches = {path: fs.info(path) if info.get("islink") else info for path, info in matches.items()}
-    except Exception as error:  # each file system has errors of its own
-        raise DataError(f"{pattern} cannot be listed: {error}. Check the location and your access to it.") from None
-    visible = {path: info for path, info in matches.items() if not posixpath.basename(path).startswith(".")}
-    return fs, {path: info for path, info in visible.items() if info["type"] == "file"}
+        visible = {match: fs.info(match) if info.get("islink") else info for match, info in visible.items()}
+    return fs, {match: info for match, info in visible.items() if info["type"] == "file"}
+
+
+def _is_hidden(match: str, pattern: str) -> bool:
+    """As in a shell, a name that starts with a dot is matched only by a part of the glob that does too."""
+    folder = fixed_folder(pattern)
+    named = [part for part in pattern.removeprefix(folder).split("/") if part.startswith(".")]
+    hidden = [name for name in match.removeprefix(folder).split("/") if name.startswith(".")]
+    return not all(any(fnmatch.fnmatchcase(name, part) for part in named) for name in hidden)
 
 
 def _identity(fs: fsspec.AbstractFileSystem, info: dict[str, Any]) -> tuple[int, str]:

@@ -9,7 +9,7 @@ from support import texts, write_jsonl
 
 from tokenloom import DatasetFactory
 from tokenloom.configs.errors import DataError
-from tokenloom.tasks.data import backends
+from tokenloom.tasks.data import jsonl
 from tokenloom.tasks.data.chat import Turn
 from tokenloom.tasks.data.modes import Text
 
@@ -68,9 +68,24 @@ def test_roles_match_in_any_case_and_a_problem_tells_its_functions_name(tmp_path
 @pytest.mark.parametrize("unit_bytes", [1, 97, 10**9])
 def test_json_as_people_save_it_gives_each_record_once_however_it_is_cut(tmp_path, name, data, unit_bytes):
     (tmp_path / name).write_bytes(data)
-    assert by_units(dataset(tmp_path / name), max(unit_bytes, len(data) // 400)) == [
-        Text(*page.values()) for page in PAGES
-    ]
+    found, wanted = dataset(tmp_path / name), [Text(*page.values()) for page in PAGES]
+    assert list(found) == wanted
+    assert sorted(by_units(found, max(unit_bytes, len(data) // 400)), key=lambda text: int(text.name)) == wanted
+
+
+@pytest.mark.parametrize(("codec", "name", "count"), [("gzip", "a.jsonl.gz", 4), ("zstd", "a.jsonl.zst", 16)])
+def test_a_large_compressed_file_spreads_evenly_over_units_that_know_their_lines(tmp_path, codec, name, count):
+    lines = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(texts(2000), 1))
+    halves = lines[:99_999].encode(), lines[99_999:].encode()  # as `cat` joins two compressed files
+    (tmp_path / name).write_bytes(b"".join(pa.compress(half, codec, asbytes=True) for half in halves))
+    found = dataset(tmp_path / name)
+    (file,) = found.files()
+    assert len(found.units(file, file.size // 7)) == 1
+    shares = {unit: list(found.examples(unit)) for unit in found.units(file, 100)}
+    assert len(shares) == count
+    assert sum(map(len, shares.values())) == 2000
+    assert max(map(len, shares.values())) < 1.4 * 2000 / count
+    assert all(found.place(unit, share[-1][0]) == f"line {share[-1][1].name}" for unit, share in shares.items())
 
 
 @pytest.mark.parametrize("unit_bytes", [100, 3000, 10**9])
@@ -98,7 +113,11 @@ def test_a_folder_stands_for_its_data_files_and_a_link_for_its_target(tmp_path):
     ("mode", "line", "message"),
     [
         ("pretrain", '{"text": "cut', "this is not valid JSON"),
-        ("pretrain", '{"text": "\\ud800"}', "this is not valid JSON"),
+        ("pretrain", '{"text": "\\ud800"}', "there is a lone surrogate escape"),
+        ("pretrain", '{"text": "a\\udc00b"}', "there is a lone surrogate escape"),
+        ("pretrain", '{"text": "\\ud83d\\u0041"}', "there is a lone surrogate escape"),
+        ("pretrain", '{"text": "\\ud83d\\n"}', "there is a lone surrogate escape"),
+        ("pretrain", '{"text": "C:\\users"}', "this is not valid JSON: invalid escape"),
         ("pretrain", '"text"', "this is not a JSON object"),
         ("pretrain", '{"body": "x"}', "there is no field `text` (it has body)"),
         ("pretrain", '{"text": 5}', "`text` should be text, not int"),
@@ -117,25 +136,58 @@ def test_a_bad_record_is_named_by_file_and_line_in_whichever_unit(tmp_path, mode
 
 
 @pytest.mark.parametrize(
-    ("name", "data"),
+    ("name", "data", "message"),
     [
-        ("a.parquet", b"PAR1 cut"),
-        ("a.parquet", b""),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-99]),
-        ("a.jsonl", b'{"text": "caf\xe9"}'),
+        ("a.parquet", b"PAR1 cut", " cannot be read"),
+        ("a.parquet", b"", " cannot be read"),
+        ("a.parquet", LINES.encode(), " cannot be read"),
+        ("a.jsonl.gz", LINES.encode(), " cannot be read"),
+        (
+            "a.jsonl.gz",
+            gzip.compress(LINES.encode() * 400)[:-99],
+            r", line \d{4,}: the file is damaged here or further",
+        ),
+        ("a.jsonl", b'\n{"text": "caf\xe9"}', ", line 2: the text near column 14 is not UTF-8"),
+        ("a.json", b'[{"text": "a"},\n{"text": "\\ud800"}]', ": there is a lone surrogate escape .* near line 2"),
     ],
-    ids=range(4),
+    ids=range(7),
 )
-def test_an_unreadable_file_is_named(tmp_path, name, data):
+def test_an_unreadable_file_is_named(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
-    with pytest.raises(DataError, match=f"{name} cannot be read"):
+    with pytest.raises(DataError, match=name + message):
         list(dataset(tmp_path / name))
 
 
-def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(backends, "MAX_JSON_BYTES", 50)
-    with pytest.raises(DataError, match="over the limit of 50 bytes"):
-        list(dataset(write_jsonl(tmp_path / "a.jsonl", PAGES)))
+@pytest.mark.parametrize(("name", "encoding"), [("a.jsonl", "utf-8"), ("a.jsonl", "utf-16"), ("a.jsonl.gz", "utf-8")])
+def test_a_line_past_the_limit_is_named(tmp_path, monkeypatch, name, encoding):
+    monkeypatch.setattr(jsonl, "MAX_RECORD_BYTES", 50)
+    data = ('{"text": "short"}\n' * 9 + LINES).encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+    with pytest.raises(DataError, match=f"{name}, line 10: this line is over the limit of 50 bytes"):
+        by_units(dataset(tmp_path / name), 40)
+
+
+def test_a_place_far_into_a_file_is_named_without_counting_the_lines_before_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl, "_COUNTED_BYTES", 10)
+    (tmp_path / "a.jsonl").write_text('{"text": "short"}\n' * 3 + '{"text": 12345  }\n')
+    with pytest.raises(DataError, match="line 2 of those that start from byte 36 on: `text` should be text"):
+        by_units(dataset(tmp_path / "a.jsonl"), 36)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        (".home/data", ["a.jsonl"]),
+        (".home/**/*.jsonl", ["a.jsonl"]),
+        (".home/data/.cache", ["b.jsonl"]),
+        (".home/*/.cache/*.jsonl", ["b.jsonl"]),
+    ],
+)
+def test_hidden_folders_are_entered_only_by_name(tmp_path, pattern, names):
+    for name in ("a.jsonl", ".cache/b.jsonl", "deep/.ipynb_checkpoints/a-checkpoint.jsonl"):
+        (path := tmp_path / ".home/data" / name).parent.mkdir(parents=True)
+        write_jsonl(path, PAGES)
+    assert [file.name for file in dataset(tmp_path / pattern).files()] == names
 
 
 def test_a_file_that_changed_after_listing_is_refused(tmp_path):

@@ -1,0 +1,154 @@
+"""Resolves a Hub data set's revision, configuration and split to files, in one API call and its tree's pages."""
+
+import difflib
+import posixpath
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import fsspec
+from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns  # type: ignore[import-untyped]
+from datasets.utils.metadata import MetadataConfigs  # type: ignore[import-untyped]
+from huggingface_hub import DatasetCardData, DatasetInfo, HfApi, RepoFile
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RevisionNotFoundError
+
+from tokenloom.configs.errors import DataError
+from tokenloom.storage.mixtures import DataFile
+from tokenloom.tasks.data.files import backend_of, fixed_folder
+from tokenloom.tasks.data.hub import HUB_ERRORS, HubFile, Patience, may_pass, refusal_of, status_of
+
+T = TypeVar("T")
+
+_LISTING_DELAYS = (0.5, 1.0)
+_SILENCE_SECONDS = 10
+
+
+@cache
+def list_hub(dataset: str, config: str | None, revision: str | None, split: str) -> tuple[DataFile, ...]:
+    """A split's files, sorted. A process asks once, so that all its callers see one commit."""
+    info = _ask(dataset, revision, lambda: _info(dataset, revision))
+    commit = str(info.sha)
+    base, splits = _configuration(dataset, info.card_data or DatasetCardData(), config)
+    if splits:
+        _require(dataset, "split", split, splits)
+    folders = [fixed_folder(posixpath.join(base, pattern)) for pattern in splits[split]] if splits else [base]
+    tree = _ask(dataset, commit, lambda: _tree(dataset, commit, posixpath.commonpath(folders)))
+    paths = _readable(dataset, _match(dataset, tree, base, splits, split))
+    return tuple(_data_file(HubFile(dataset, commit, path), tree[path]) for path in paths)
+
+
+def _ask(dataset: str, revision: str | None, request: Callable[[], T]) -> T:
+    patience = Patience(f"the file list of {dataset}", _LISTING_DELAYS)
+    while True:
+        try:
+            return request()
+        except RevisionNotFoundError:
+            raise DataError(
+                f"The data set {dataset} has no revision {revision}. Set `dataset.revision` to a branch, tag or "
+                "commit that it still has, or leave it out for the newest."
+            ) from None
+        except HUB_ERRORS as error:
+            # The Hub answers an anonymous client with 401, so as not to reveal which private names exist.
+            if status_of(error) in (401, 404) and not isinstance(error, GatedRepoError):
+                raise DataError(
+                    f"The Hub shows no data set {dataset}. Correct `dataset.hub`, or, if it is private, "
+                    "set HF_TOKEN to a valid token that may read it."
+                ) from None
+            if not may_pass(error):
+                raise refusal_of(dataset, error) from None
+            patience.wait(error)
+
+
+def _info(dataset: str, revision: str | None) -> DatasetInfo:
+    api = HfApi()
+    info = api.dataset_info(dataset, revision=revision, expand=["sha", "cardData", "gated"], timeout=_SILENCE_SECONDS)
+    if info.gated:  # anyone may list a gated set, so the refusal would otherwise come from a worker
+        api.auth_check(dataset, repo_type="dataset")
+    return info
+
+
+def _tree(dataset: str, commit: str, folder: str) -> dict[str, RepoFile]:
+    entries = HfApi().list_repo_tree(dataset, folder, recursive=True, revision=commit, repo_type="dataset")
+    try:
+        return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+    except RemoteEntryNotFoundError:
+        return {}
+
+
+def _configuration(dataset: str, card: DatasetCardData, name: str | None) -> tuple[str, dict[str, list[str]]]:
+    """A configuration's folder, and its globs by split if the data set's card states them."""
+    try:
+        configs: Any = MetadataConfigs.from_dataset_card_data(card) or MetadataConfigs(default={})
+        name = name or configs.get_default_config_name()
+    except ValueError as error:
+        raise DataError(
+            f"The card of {dataset} is malformed: {str(error).strip().splitlines()[0].rstrip('.')}. "
+            "Choose another `dataset.revision`, or download the files and name them in `dataset.files`."
+        ) from None
+    _require(dataset, "config", name, configs)
+    folder, globs = configs[name].get("data_dir") or "", configs[name].get("data_files")
+    splits = sanitize_patterns(globs) if globs else {}
+    return _tidy(folder), {split: [_tidy(glob) for glob in globs] for split, globs in splits.items()}
+
+
+def _tidy(path: str) -> str:
+    return posixpath.normpath(f"/{path.lstrip('/')}")[1:]
+
+
+def _require(dataset: str, key: str, name: str | None, names: Collection[str]) -> None:
+    if name not in names:
+        nearest = difflib.get_close_matches(name or "", names, n=12, cutoff=0)
+        more = f" and {len(names) - len(nearest)} more" if len(names) > len(nearest) else ""
+        cause = f"has no {key} {name}" if name else f"has no default {key}"
+        raise DataError(f"The data set {dataset} {cause}. Set `dataset.{key}` to one of {', '.join(nearest)}{more}.")
+
+
+def _match(dataset: str, tree: Collection[str], base: str, splits: dict[str, list[str]], split: str) -> set[str]:
+    """The split's files by the rules of `datasets`, which infers the splits from file names where no card tells."""
+    with _empty_files(tree) as root:
+        folder, found = posixpath.join(root, base).rstrip("/"), set()
+        try:
+            splits = splits or {str(name): globs for name, globs in get_data_patterns(folder).items()}
+        except FileNotFoundError:
+            return set()
+        _require(dataset, "split", split, splits)
+        for glob in splits[split]:
+            try:
+                found |= {
+                    url.rpartition(root.removeprefix("memory://"))[2][1:] for url in resolve_pattern(glob, folder)
+                }
+            except FileNotFoundError:
+                continue
+        return found
+
+
+@contextmanager
+def _empty_files(paths: Collection[str]) -> Iterator[str]:
+    """The tree as empty files in memory, where `datasets` can try its many globs without a request."""
+    fs, root = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+    fs.pipe({f"{root}/{path}": b"" for path in paths})
+    try:
+        yield root
+    finally:
+        for path in paths:
+            fs.rm_file(f"{root}/{path}")
+
+
+def _readable(dataset: str, paths: Collection[str]) -> list[str]:
+    """The files of the commonest format, and Parquet in a tie, so that a JSON file of notes is passed over."""
+    formats = Counter(backend for path in paths if (backend := backend_of(path)))
+    if not formats:
+        has = f"only files such as {min(paths)}" if paths else "no files"
+        raise DataError(
+            f"The data set {dataset} has {has} in this config and split, and Parquet or JSON Lines is needed. "
+            "Choose another `dataset.config`, or convert the files and name them in `dataset.files`."
+        )
+    chosen = max(formats, key=lambda backend: (formats[backend], backend == "parquet"))
+    return sorted(path for path in paths if backend_of(path) == chosen)
+
+
+def _data_file(file: HubFile, entry: RepoFile) -> DataFile:
+    return DataFile(file.url, file.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)

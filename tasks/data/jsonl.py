@@ -1,0 +1,158 @@
+"""Reads JSON Lines or one JSON array, compressed or not, a unit at a time."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+from pydantic_core import from_json
+
+from tokenloom.configs.errors import DataError
+from tokenloom.storage.mixtures import DataFile, Unit
+from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadPlace, Record, damage_at
+from tokenloom.tasks.data.downloads import open_ranges
+from tokenloom.tasks.data.files import codec_of
+
+# Each unit of a compressed file decompresses all of it, so a slow codec gets few, and each is four times the size.
+_MOST_UNITS = {"zstd": 16, "gzip": 4, "bz2": 1}
+_COMPRESSED_UNIT = 4
+_BUFFER_BYTES = 2**20
+_HEAD_BYTES = 4096
+_LAST_LINE_BYTES = 2**18
+_COUNTED_BYTES = 10**9
+
+
+@dataclass(frozen=True)
+class _Layout:
+    encoding: str
+    is_array: bool
+
+
+def unit_count(file: DataFile, unit_bytes: int) -> int:
+    if codec := codec_of(file.name):
+        return max(1, min(_MOST_UNITS[codec], file.size // (_COMPRESSED_UNIT * unit_bytes)))
+    return max(1, -(-file.size // unit_bytes))
+
+
+def read_records(unit: Unit) -> Iterator[tuple[int, Record]]:
+    """Records with their positions. An array, or text that is not UTF-8, goes to the file's first unit whole."""
+    layout = _layout(unit.file)
+    if unit.start and (layout.is_array or not layout.encoding.startswith("utf-8")):
+        return
+    for position, value in _array(unit.file, layout) if layout.is_array else _line_values(unit, layout):
+        if not isinstance(value, dict):
+            raise BadPlace(position, 'this is not a JSON object. Write each record as {"field": ...}.')
+        yield position, value
+
+
+def place(unit: Unit, position: int) -> str:
+    if _layout(unit.file).is_array:
+        return f"record {position + 1}"
+    if not unit.start or codec_of(unit.file.name):
+        return f"line {position + 1}"
+    if unit.start > _COUNTED_BYTES:
+        return f"line {position + 1} of those that start from byte {unit.start:,} on"
+    before, left = 1, unit.start - 1
+    with _open(unit.file, 0, left) as stream:
+        while block := stream.read(min(left, _BUFFER_BYTES)):
+            before, left = before + block.count(b"\n"), left - len(block)
+    return f"line {before + position + 1}"
+
+
+@contextmanager
+def _open(file: DataFile, start: int, end: int, buffer: int = _BUFFER_BYTES) -> Iterator[IO[bytes]]:
+    """The file's decompressed bytes from `start`. Reading far past `end` is slower."""
+    with open_ranges(file, [(start, end + _LAST_LINE_BYTES)]) as raw:
+        raw.seek(start)
+        codec = codec_of(file.name)
+        yield io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(raw, "r"), codec) if codec else raw, buffer)
+
+
+def _layout(file: DataFile) -> _Layout:
+    with _open(file, 0, 0, _HEAD_BYTES) as stream:
+        head = stream.read(_HEAD_BYTES)
+    encoding = json.detect_encoding(head)
+    return _Layout(encoding, head.decode(encoding, "ignore").lstrip().startswith("["))
+
+
+def _array(file: DataFile, layout: _Layout) -> Iterator[tuple[int, Any]]:
+    with _open(file, 0, file.size) as stream:
+        data = stream.read(MAX_RECORD_BYTES + 1)
+    if len(data) > MAX_RECORD_BYTES:
+        raise DataError(
+            f"{file.url} is one JSON array over the limit of {MAX_RECORD_BYTES:,} bytes. "
+            "Write one record on each line, or use Parquet."
+        )
+    text = data.decode(layout.encoding)
+    try:
+        return enumerate(from_json(text, cache_strings="keys"))
+    except ValueError as error:
+        raise DataError(f"{file.url}: {_explained(str(error), 'Correct it there.')}") from None
+
+
+def _line_values(unit: Unit, layout: _Layout) -> Iterator[tuple[int, Any]]:
+    lines = _utf8_lines(unit) if layout.encoding.startswith("utf-8") else _recoded_lines(unit.file, layout.encoding)
+    position = -1
+    with damage_at(lambda: position + 1):
+        for position, marked in lines:
+            if len(marked) > MAX_RECORD_BYTES:
+                raise BadPlace(
+                    position, f"this line is over the limit of {MAX_RECORD_BYTES:,} bytes. Split or remove the record."
+                )
+            if not (line := marked.removeprefix(codecs.BOM_UTF8)) or line.isspace():
+                continue
+            try:
+                value = from_json(line, cache_strings="keys")
+            except ValueError as error:
+                cause = str(error).replace("line 1 column", "column").replace("line 2 column 0", "its end")
+                raise BadPlace(position, _explained(cause, "Put one whole object on each line.")) from None
+            yield position, value
+
+
+def _utf8_lines(unit: Unit) -> Iterator[tuple[int, bytes]]:
+    return _striped_lines(unit) if codec_of(unit.file.name) else enumerate(_lines_starting_in(unit))
+
+
+def _lines_starting_in(unit: Unit) -> Iterator[bytes]:
+    at = max(0, unit.start - 1)
+    with _open(unit.file, at, unit.end) as stream:
+        while unit.start and at < unit.end and (rest := stream.readline(_BUFFER_BYTES)):
+            at += len(rest)
+            if rest.endswith(b"\n"):
+                break
+        while at < unit.end and (line := stream.readline(MAX_RECORD_BYTES + 1)):
+            at += len(line)
+            yield line
+
+
+def _striped_lines(unit: Unit) -> Iterator[tuple[int, bytes]]:
+    """The lines whose decompressed offset, modulo the file's size, lies in the unit. No buffer size affects that."""
+    at = 0
+    with _open(unit.file, 0, unit.file.size) as stream:
+        for position, line in enumerate(iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b"")):
+            if unit.start <= at % unit.file.size < unit.end or len(line) > MAX_RECORD_BYTES:
+                yield position, line
+            at += len(line)
+
+
+def _recoded_lines(file: DataFile, encoding: str) -> Iterator[tuple[int, bytes]]:
+    with _open(file, 0, file.size) as stream, io.TextIOWrapper(stream, encoding) as text:
+        yield from enumerate(map(str.encode, iter(partial(text.readline, MAX_RECORD_BYTES + 1), "")))
+
+
+def _explained(cause: str, remedy: str) -> str:
+    """Say what the parser's message means, where it is not plain."""
+    where = cause.rpartition(" at ")[2]
+    if "surrogate" in cause or "end of hex escape" in cause:
+        return (
+            f"there is a lone surrogate escape (\\ud800 to \\udfff) near {where}, which is half of a character. "
+            'Remove it, as text.encode(errors="replace").decode() does in Python.'
+        )
+    if "invalid unicode code point" in cause:
+        return f"the text near {where} is not UTF-8. Save the file as UTF-8."
+    return f"this is not valid JSON: {cause}. {remedy}"

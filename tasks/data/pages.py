@@ -1,0 +1,220 @@
+"""Decodes a Parquet string column page by page, leaving long values in their page.
+
+Writers keep a row within one page, so a repository of 1 GB is a page of 1 GB. Arrow peaks at over four times that, and
+cannot hand out part of a row. This holds the page once.
+"""
+
+import io
+import itertools
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+Value = str | memoryview | None
+Levels = NDArray[np.uint32]
+
+_CODECS = {"UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI"}
+_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
+_SHORT_BYTES = 128  # a view of a shorter value would be larger than its text
+_LENGTH = struct.Struct("<I")
+
+# Numbers from parquet.thrift: the kinds of page, the fields of PageHeader, and the encodings.
+_DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
+_KIND, _SIZE, _STORED_SIZE, _CRC = 1, 2, 3, 4
+_DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
+_PLAIN, _RLE = 0, 3
+
+
+def can_decode(chunk: pq.ColumnChunkMetaData) -> bool:
+    return chunk.compression in _CODECS and _ENCODINGS.issuperset(chunk.encodings)
+
+
+def extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    """Where a column chunk starts and ends in its file."""
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    return start, start + chunk.total_compressed_size
+
+
+def read_rows(
+    file: io.RawIOBase, chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema
+) -> Iterator[tuple[list[int], list[Value]]]:
+    """Each row's definition levels and its values, one for each level. Damage raises `pa.ArrowInvalid`."""
+    levels: list[int] = []
+    values: list[Value] = []
+    try:
+        for repeats, page_levels, page_values in _Pages(file, chunk, column):
+            cuts = [0, *np.flatnonzero(repeats == 0).tolist(), len(repeats)]
+            for number, (start, end) in enumerate(itertools.pairwise(cuts)):
+                if number and levels:
+                    yield levels, values
+                    levels, values = [], []
+                levels += page_levels[start:end]
+                values += page_values[start:end]
+    except (ValueError, LookupError, TypeError, struct.error, RecursionError) as error:
+        raise pa.ArrowInvalid(f"a page of {column.path} is malformed: {error}") from None
+    if levels:
+        yield levels, values
+
+
+class _Window(io.RawIOBase):
+    """A range of a file that others read too."""
+
+    def __init__(self, file: io.RawIOBase, start: int, end: int) -> None:
+        self._file, self._at, self._end = file, start, end
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._at)
+        count = self._file.readinto(memoryview(buffer)[: self._end - self._at]) or 0
+        self._at += count
+        return count
+
+
+class _Pages:
+    """Gives each data page's repetition levels, definition levels and values."""
+
+    def __init__(self, file: io.RawIOBase, chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema) -> None:
+        self._stream = io.BufferedReader(_Window(file, *extent(chunk)), 2**16)
+        self._chunk, self._column = chunk, column
+        self._tops = column.max_repetition_level, column.max_definition_level
+        self._dictionary: list[Value] = []
+        self._left = chunk.num_values
+
+    def __iter__(self) -> Iterator[tuple[Levels, list[int], list[Value]]]:
+        while self._left:
+            header = _struct(self._stream)
+            kind, details = header[_KIND], header[_DETAILS[header[_KIND]]]
+            # Sizes are checked first, so that a damaged one allocates nothing.
+            _check(0 <= header[_SIZE] <= self._chunk.total_uncompressed_size, "its size is impossible")
+            _check(0 <= header[_STORED_SIZE] <= self._chunk.total_compressed_size, "its size is impossible")
+            if kind == _DICTIONARY:
+                self._dictionary = _plain(self._inflate(self._stored(header), header[_SIZE]), details[1])
+                continue
+            _check(0 <= details[1] <= self._left, "it has more values than its column")
+            self._left -= details[1]
+            yield self._first_version(header, details) if kind == _DATA else self._second_version(header, details)
+
+    def _stored(self, header: dict[int, Any]) -> memoryview:
+        data = self._stream.read(header[_STORED_SIZE])
+        _check(len(data) == header[_STORED_SIZE], "it is cut short")
+        _check(_CRC not in header or zlib.crc32(data) == header[_CRC] % 2**32, "its checksum differs")
+        return memoryview(data)
+
+    def _inflate(self, stored: memoryview, size: int) -> memoryview:
+        if self._chunk.compression == "UNCOMPRESSED" or not size:
+            return stored[:size]
+        return memoryview(pa.decompress(stored, size, self._chunk.compression, asbytes=True))
+
+    def _first_version(self, header: dict[int, Any], details: dict[int, Any]) -> tuple[Levels, list[int], list[Value]]:
+        """Levels are compressed with the values, each kind after its length."""
+        page, sections = self._inflate(self._stored(header), header[_SIZE]), []
+        for top, encoding in zip(self._tops, (details[4], details[3]), strict=True):
+            _check(not top or encoding == _RLE, "its levels have an obsolete encoding")
+            end = 4 + _LENGTH.unpack_from(page)[0] if top else 0
+            sections.append(page[4:end])
+            page = page[end:]
+        return self._decode(details[1], sections, details[2], page)
+
+    def _second_version(self, header: dict[int, Any], details: dict[int, Any]) -> tuple[Levels, list[int], list[Value]]:
+        """Levels come uncompressed before the values, and the header has their lengths."""
+        stored, middle, end = self._stored(header), details[6], details[6] + details[5]
+        _check(0 <= middle <= end <= header[_SIZE], "its levels are longer than itself")
+        page = self._inflate(stored[end:], header[_SIZE] - end) if details.get(7, True) else stored[end:]
+        return self._decode(details[1], [stored[:middle], stored[middle:end]], details[4], page)
+
+    def _decode(
+        self, count: int, sections: list[memoryview], encoding: int, page: memoryview
+    ) -> tuple[Levels, list[int], list[Value]]:
+        repeats, levels = (_runs(data, top.bit_length(), count) for data, top in zip(sections, self._tops, strict=True))
+        present = levels == self._column.max_definition_level
+        if encoding == _PLAIN or not present.any():
+            values = _plain(page, int(present.sum()))
+        else:
+            values = [self._dictionary[index] for index in _runs(page[1:], page[0], int(present.sum())).tolist()]
+        if len(values) < count:
+            remaining = iter(values)
+            values = [next(remaining) if is_present else None for is_present in present.tolist()]
+        return repeats, levels.tolist(), values
+
+
+def _check(holds: bool, cause: str) -> None:
+    if not holds:
+        raise ValueError(cause)
+
+
+def _plain(page: memoryview, count: int) -> list[Value]:
+    """Values that each follow their length."""
+    values: list[Value] = []
+    end = 0
+    for _ in range(count):
+        (length,) = _LENGTH.unpack_from(page, end)
+        end += 4 + length
+        view = page[end - length : end]
+        values.append(view if length > _SHORT_BYTES else str(view, "utf-8"))
+    _check(end <= len(page), "a value runs past its end")
+    return values
+
+
+def _runs(data: memoryview, width: int, count: int) -> Levels:
+    """Integers of `width` bits, in runs that either repeat one or pack groups of eight."""
+    _check(width <= 32, "its integers are too wide")
+    numbers, stream, at = np.zeros(count, np.uint32), io.BytesIO(data), 0
+    weights = (1 << np.arange(width)).astype(np.uint32)
+    while width and at < count:
+        length, packed = divmod(_varint(stream), 2)
+        length = min(length * 8 if packed else length, count - at)
+        stored = stream.read(-(-width * length // 8) if packed else -(-width // 8))
+        if packed:
+            bits = np.unpackbits(np.frombuffer(stored, np.uint8), bitorder="little")
+            numbers[at : at + length] = bits[: length * width].reshape(length, width) @ weights
+        else:
+            numbers[at : at + length] = int.from_bytes(stored, "little")
+        at += length
+    return numbers
+
+
+def _varint(stream: IO[bytes]) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        byte = stream.read(1)[0]
+        number |= (byte & 127) << shift
+        if byte < 128:
+            return number
+    raise ValueError("a number is too long")
+
+
+def _signed(stream: IO[bytes]) -> int:
+    number = _varint(stream)
+    return (number >> 1) ^ -(number & 1)
+
+
+def _struct(stream: IO[bytes]) -> dict[int, Any]:
+    """A struct in Thrift's compact protocol, by field number. Page headers use only these types."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while tag := stream.read(1)[0]:
+        step, kind = divmod(tag, 16)
+        number = number + step if step else _signed(stream)
+        match kind:
+            case 1 | 2:
+                fields[number] = kind == 1
+            case 4 | 5 | 6:
+                fields[number] = _signed(stream)
+            case 8:
+                _check((length := _varint(stream)) < 2**28, "its statistics are too long")
+                fields[number] = stream.read(length)
+            case 12:
+                fields[number] = _struct(stream)
+            case _:
+                raise ValueError("its header cannot be read")
+    return fields

@@ -1,0 +1,133 @@
+"""Reads a Parquet file a unit at a time: only its row groups, and only the columns asked for."""
+
+import io
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenloom.storage.mixtures import DataFile, Unit
+from tokenloom.tasks.data import pages
+from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadPlace, Record, damage_at
+from tokenloom.tasks.data.downloads import open_ranges
+from tokenloom.tasks.data.files import fetch
+from tokenloom.tasks.data.large_rows import Strings, complete
+from tokenloom.tasks.data.leaves import Leaf, select_leaves
+
+PAGED_BYTES = 2**26
+PAGED_MEMBERS = 10_000
+_BUFFER_BYTES = 2**20
+_BATCH_BYTES = 2**22
+_BATCH_ROWS = 256
+_FOOTER_BYTES = 2**16
+
+_footer_bytes: dict[str, int] = {}
+"""The largest footer met in each folder. Its files are alike, so one request then gets a whole footer."""
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    index: int
+    first_row: int
+    metadata: pq.RowGroupMetaData
+
+
+def read_records(unit: Unit, columns: Sequence[str] | None) -> Iterator[tuple[int, Record]]:
+    """Records with their row numbers."""
+    metadata = _footer(unit.file)
+    groups, leaves = list(_row_groups(metadata, unit)), select_leaves(metadata.schema, columns)
+    ranges = [pages.extent(group.metadata.column(leaf.index)) for group in groups for leaf in leaves]
+    row = 0
+    with open_ranges(unit.file, ranges) as raw, damage_at(lambda: row):
+        file = pq.ParquetFile(
+            pa.PythonFile(raw, "r"),
+            metadata=metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            binary_type=pa.large_binary(),  # lifts Arrow's limit of 2 GiB on a nested column
+            page_checksum_verification=True,
+        )
+        for group in groups:
+            row = group.first_row
+            for record in _records(file, raw, group, leaves):
+                yield row, record
+                row += 1
+            if row != group.first_row + group.metadata.num_rows:
+                raise pa.ArrowInvalid("a row group has fewer rows than the footer says")
+
+
+def place(position: int) -> str:
+    return f"row {position + 1}"
+
+
+def _footer(file: DataFile) -> pq.FileMetaData:
+    folder = posixpath.dirname(file.url)
+    start = max(0, file.size - _footer_bytes.get(folder, 0) * 9 // 8 - _FOOTER_BYTES)
+    tail = b"".join(fetch(file, start, file.size))
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail.endswith(b"PAR1") and len(tail) < size <= file.size:
+        tail = b"".join(fetch(file, file.size - size, start)) + tail
+    metadata = pq.read_metadata(pa.BufferReader(tail))
+    _footer_bytes[folder] = max(size, _footer_bytes.get(folder, 0))
+    return metadata
+
+
+def _row_groups(metadata: pq.FileMetaData, unit: Unit) -> Iterator[_RowGroup]:
+    """A unit holds the row groups whose middle lies in its share of the file."""
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    total = sum(group.total_byte_size + 1 for group in groups)
+    before = row = 0
+    for index, group in enumerate(groups):
+        middle = (before + group.total_byte_size // 2) * unit.file.size // total
+        if unit.start <= middle < unit.end and group.num_rows:
+            yield _RowGroup(index, row, group)
+        before, row = before + group.total_byte_size + 1, row + group.num_rows
+
+
+def _records(file: pq.ParquetFile, raw: io.RawIOBase, group: _RowGroup, leaves: Sequence[Leaf]) -> Iterator[Record]:
+    paged = [leaf for leaf in leaves if _may_be_huge(leaf, group.metadata.column(leaf.index))]
+    records = _arrow_records(file, group, [leaf for leaf in leaves if leaf not in paged])
+    if not paged:
+        return records
+    rows = zip(records, *(_strings(raw, group, leaf) for leaf in paged), strict=False)
+    return (complete(record, position, row) for position, (record, *row) in enumerate(rows, group.first_row))
+
+
+def _may_be_huge(leaf: Leaf, chunk: pq.ColumnChunkMetaData) -> bool:
+    """A dictionary hides the size of repeated values, so a list with many members counts too."""
+    many = leaf.column.max_repetition_level and chunk.num_values >= PAGED_MEMBERS
+    return leaf.is_text and (many or chunk.total_uncompressed_size >= PAGED_BYTES) and pages.can_decode(chunk)
+
+
+def _strings(raw: io.RawIOBase, group: _RowGroup, leaf: Leaf) -> Iterator[Strings]:
+    for levels, values in pages.read_rows(raw, group.metadata.column(leaf.index), leaf.column):
+        yield leaf, levels, values
+
+
+def _arrow_records(file: pq.ParquetFile, group: _RowGroup, leaves: Sequence[Leaf]) -> Iterator[Record]:
+    if not leaves:
+        yield from ({} for _ in range(group.metadata.num_rows))
+        return
+    size = sum(group.metadata.column(leaf.index).total_uncompressed_size for leaf in leaves)
+    rows = min(_BATCH_ROWS, max(1, group.metadata.num_rows * _BATCH_BYTES // max(1, size)))
+    position = group.first_row
+    for batch in file.iter_batches(rows, [group.index], [leaf.column.path for leaf in leaves], use_threads=False):
+        yield from _converted(batch, position)
+        position += len(batch)
+
+
+def _converted(batch: pa.RecordBatch, position: int) -> Iterator[Record]:
+    """Convert a batch in slices, since the rows' mean size says little about any one of them."""
+    if len(batch) > 1 and batch.nbytes > min(4 * _BATCH_BYTES, MAX_RECORD_BYTES):
+        half = len(batch) // 2
+        yield from _converted(batch[:half], position)
+        yield from _converted(batch[half:], position + half)
+    elif len(batch) == 1 and batch.nbytes > MAX_RECORD_BYTES:
+        raise BadPlace(
+            position,
+            f"this row holds {batch.nbytes:,} bytes, over the limit of {MAX_RECORD_BYTES:,}. Split or remove it.",
+        )
+    else:
+        yield from batch.to_pylist()

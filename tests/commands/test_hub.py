@@ -1,0 +1,48 @@
+"""The bundled 30B recipe at a small total, through real workers and the real Hub client, against a local server."""
+
+import pytest
+from hub_server import HubServer
+from support import build_mixture, cli, exact_digest, repositories, texts
+
+from tokenloom import load_recipe
+
+SMALL = (
+    "mixture.total_tokens=8000",
+    "mixture.seq_len=48",
+    "mixture.shard_rows=100",
+    "mixture.unit_bytes=10000",
+    "mixture.tokenizer.train.vocab_size=400",
+)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with HubServer() as server:
+        server.publish_nanocoder(repositories(), texts())
+        yield server
+
+
+def materialize(*settings, status=0):
+    options = [part for setting in (*SMALL, *settings) for part in ("--set", setting)]
+    return cli("materialize", "nanocoder", "--workers", 2, *options, status=status)
+
+
+@pytest.mark.usefixtures("api")
+def test_rate_limits_and_cut_bodies_leave_the_rows_as_they_are(hub):
+    build_mixture(calm := load_recipe("nanocoder", [*SMALL, "store=calm"]))
+    hub.log.clear()
+    hub.fail("resolve", 429, times=None, every=13)
+    hub.fail("host", "cut", times=None, every=5)
+    output = materialize("store=rough")
+    assert exact_digest(load_recipe("nanocoder", [*SMALL, "store=rough"])) == exact_digest(calm)
+    assert hub.count("resolve", 429) > 1
+    assert hub.count("api") <= 8  # two for each source, in the command and in the task that freezes the lists
+    assert "rate limit is reached" in output
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_wrong_config_is_refused_before_any_work(tmp_path):
+    output = materialize("store=store", "mixture.sources.fineweb_edu.dataset.config=sample-100B", status=2)
+    assert "mixture.sources.fineweb_edu: The data set HuggingFaceFW/fineweb-edu has no config sample-100B" in output
+    assert not (tmp_path / "store/mixtures").exists()

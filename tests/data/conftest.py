@@ -1,0 +1,20 @@
+from types import SimpleNamespace
+
+import pytest
+from hub_server import HubServer
+
+from tokenloom.tasks.data import hub as requests
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that requests to the Hub would have waited."""
+    found = []
+    monkeypatch.setattr(requests, "time", SimpleNamespace(sleep=found.append))
+    return found
+
+
+@pytest.fixture
+def hub(waits):
+    with HubServer() as server:
+        yield server
