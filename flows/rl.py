@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefect import flow
+from prefect import flow, get_run_logger
 from prefect.futures import PrefectFuture
 
 from tokenloom.configs.schema import Recipe
@@ -17,6 +17,11 @@ from tokenloom.tasks.stages import attempt
 def rl(recipe: Recipe) -> None:
     """Measure the held-out pass rate, train the batches that are left, measure again, and export the model."""
     with attempt(recipe, "rl"), Session(recipe) as session:
+        get_run_logger().info(
+            "Of %(problems)d problems, %(training)d are trained on, %(measured)d measure the pass rate, and "
+            "%(overlong)d are left out as too long.",
+            vars(session.counts),
+        )
         before = tasks.measure.submit(session, 0).result()
         run_batches(session)
         after = tasks.measure.submit(session, session.block.batches).result()

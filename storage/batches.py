@@ -63,6 +63,24 @@ class Update:
 
 
 @dataclass(frozen=True)
+class ProblemCounts:
+    """What became of a run's problems. `overlong` ones left no room for a sample, and `measured` are held out."""
+
+    problems: int
+    overlong: int
+    training: int
+    measured: int
+
+
+def write_problem_counts(run: RunFolder, counts: ProblemCounts) -> None:
+    write_record(run.store, run.key("problems.json"), counts)
+
+
+def read_problem_counts(run: RunFolder) -> ProblemCounts | None:
+    return read_record(run.store, run.key("problems.json"), ProblemCounts)
+
+
+@dataclass(frozen=True)
 class BatchFolder:
     """The trajectories and scores of a batch, or of one version on the held-out problems."""
 

@@ -1,14 +1,17 @@
 """A training stage in the store: its checkpoints and its finished model."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.configs.errors import DamagedError, TokenloomError
 from tokenloom.storage.records import fingerprint, read_record, write_record
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Stamp, Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class RunFolder(StageFolder):
         return cls(store, f"runs/{run}/{stage}")
 
     @property
+    def stage(self) -> str:
+        return self.folder.rpartition("/")[2]
+
+    @property
     def marker(self) -> str:
         return self.key("model/tokenloom.json")
 
@@ -87,12 +94,36 @@ class RunFolder(StageFolder):
     def read_checkpoint(self, step: int, name: str) -> bytes:
         return self.store.read_checked(self.checkpoint_key(step, name), self.checkpoint(step).files[name])
 
+    def sound_step(self) -> int:
+        """The newest step whose checkpoint is undamaged. Damaged ones after it are dropped, each with a warning."""
+        damaged: dict[int, DamagedError] = {}
+        for step in reversed(self.checkpoint_steps()):
+            try:
+                for name in self.checkpoint(step).files:
+                    self.read_checkpoint(step, name)
+            except DamagedError as error:
+                damaged[step] = error
+                continue
+            for later, damage in damaged.items():
+                log.warning("%s Training goes on from the checkpoint of step %d.", damage, step)
+                self._drop_checkpoint(later)
+            return step
+        if damaged:
+            raise DamagedError(
+                f"{damaged[max(damaged)]} No earlier checkpoint is sound. Restore it, or use `tokenloom run` with "
+                f"--restart {self.stage}."
+            )
+        return 0
+
     def write_checkpoint(self, standing: Standing, files: Mapping[str, bytes], keep: int) -> None:
         """Add a checkpoint, and only then drop all but the newest `keep`."""
         self._write_snapshot(self.checkpoint_key(standing.step), standing, files)
         for step in self.checkpoint_steps()[:-keep]:
-            self.store.delete(self.checkpoint_key(step))
-            self.store.delete_folder(self.checkpoint_key(step).rpartition("/")[0])
+            self._drop_checkpoint(step)
+
+    def _drop_checkpoint(self, step: int) -> None:
+        self.store.delete(self.checkpoint_key(step))
+        self.store.delete_folder(self.checkpoint_key(step).rpartition("/")[0])
 
     def trim_checkpoint(self, step: int, name: str) -> None:
         """Drop one file of a checkpoint, from its marker first."""

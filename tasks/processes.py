@@ -2,12 +2,13 @@
 
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
@@ -17,14 +18,53 @@ from tokenloom.configs.errors import PassingError, TokenloomError
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 # OpenMP's threads wait by spinning. With the default count, one busy neighbour slows training thirty times over.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
+_LESS_MEMORY = (
+    "Lower the stage's `micro_rows`, or in RL `groups` or `max_new_tokens`. "
+    "Or stop other work on this machine, or use one with more memory."
+)
 
 
 class ChildFailed(PassingError):
     """A child died or raised. The next call starts a new one."""
 
 
+def died(name: str, status: int | None) -> ChildFailed:
+    cause = f" That usually means that the machine ran out of memory. {_LESS_MEMORY}" if status == -9 else ""
+    return ChildFailed(f"The {name} process died with status {status}.{cause}")
+
+
+def explained(name: str, error: Exception) -> TokenloomError:
+    """A child's exception as its parent raises it. The same work would run out of memory again, so that is final."""
+    if isinstance(error, TokenloomError):
+        return error
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory|bad_alloc", str(error)):
+        asked = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(error))
+        return TokenloomError(
+            f"The {name} ran out of memory{f' when it asked for {asked[1]}' if asked else ''}. {_LESS_MEMORY}"
+        )
+    return ChildFailed(f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}")
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spawn(function: str, *args: object, pass_fds: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    """Call `module:function` with plain values, in a new process that ends when this one does."""
+    code = f"from {__name__} import run_as_child; run_as_child({os.getpid()}, {function!r}, {args!r})"
+    # -P keeps the user's folder off the path. In its own session, the child leaves Ctrl-C to the parent.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", code],
+        pass_fds=pass_fds,
+        stdin=subprocess.DEVNULL,
+        env=KEEP_FREED_MEMORY | _BRIEF_SPIN | os.environ,
+        start_new_session=True,
+    )
+
+
+def run_as_child(parent: int, function: str, args: Sequence[object]) -> None:
+    threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
+    pkgutil.resolve_name(function)(*args)
 
 
 class Child:
@@ -70,10 +110,7 @@ class Child:
                         raise value
                     yield value
             except (EOFError, ConnectionError):
-                raise ChildFailed(
-                    f"The {self._name} process died with status {self._kill()}. "
-                    "Status -9 usually means that the machine ran out of memory."
-                ) from None
+                raise died(self._name, self._kill()) from None
             except BaseException:
                 self._kill()
                 raise
@@ -82,15 +119,8 @@ class Child:
         self._pipe, theirs = Pipe()
         self._fresh = True
         with theirs:
-            code = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()}, {self._target!r})"
-            # -P keeps the user's folder off the path. In its own session, the child leaves Ctrl-C to the parent.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=KEEP_FREED_MEMORY | _BRIEF_SPIN | os.environ,
-                start_new_session=True,
-            )
+            descriptor = theirs.fileno()
+            self._process = spawn(f"{__name__}:serve", descriptor, self._name, self._target, pass_fds=[descriptor])
 
     def _kill(self) -> int | None:
         process, self._process = self._process, None
@@ -100,9 +130,8 @@ class Child:
         return process.wait()
 
 
-def serve(descriptor: int, parent: int, target: str) -> None:
+def serve(descriptor: int, name: str, target: str) -> None:
     """The child's side."""
-    threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
     pipe, make, held = Connection(descriptor), pkgutil.resolve_name(target), None
     try:
         args = pipe.recv()
@@ -116,10 +145,8 @@ def serve(descriptor: int, parent: int, target: str) -> None:
             pipe.send(None)
     except (EOFError, BrokenPipeError):
         pass
-    except TokenloomError as error:
-        pipe.send((True, error))
     except Exception as error:
-        pipe.send((True, ChildFailed(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")))
+        pipe.send((True, explained(name, error)))
 
 
 def _exit_when_orphaned(parent: int) -> None:

@@ -7,12 +7,11 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import RlBlock, SftBlock
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.holdout import is_held_out
-from tokenloom.tasks.folders import run_folder, start_folder
-from tokenloom.tasks.model.shape import read_shape
+from tokenloom.tasks.folders import mixture_folder, run_folder, start_folder
 from tokenloom.tasks.processes import Child
 from tokenloom.tasks.sandbox.grader import check_isolation
 from tokenloom.tasks.stages import is_done
-from tokenloom.tasks.train.prepare import check_same_tokenizer
+from tokenloom.tasks.train.prepare import check_same_tokenizer, context_of
 
 
 def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: bool) -> None:
@@ -27,8 +26,10 @@ def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: boo
                 f"{stage} starts from {'/'.join(start)}, but {folder.location} has no finished "
                 f"model. Run that stage first, or correct `{stage}.from`."
             )
-        if stage == "pretrain" and "mixture" not in pending:
-            check_same_tokenizer(recipe)
+        if stage == "pretrain":
+            mixture = mixture_folder(recipe)
+            remade = anew and "mixture" in pending
+            check_same_tokenizer(recipe, stored=not remade and mixture.store.exists(mixture.tokenizer_key))
     if isinstance(block, SftBlock | RlBlock):
         _check_records(stage, block)
     if isinstance(block, RlBlock):
@@ -59,21 +60,10 @@ def _check_rl(recipe: Recipe, block: RlBlock, pending: Sequence[str], version: i
             f"rl.batches is {block.batches}, but {version} are trained already. "
             f"Set it to {version} or more, or use `tokenloom run` with --restart rl."
         )
-    if block.max_new_tokens >= (context := _context(recipe, "rl", pending)):
+    if block.max_new_tokens >= (context := context_of(recipe, "rl", pending)):
         raise RecipeError(
             f"rl.max_new_tokens is {block.max_new_tokens:,}, which leaves no room for a prompt in the model's context "
             f"of {context:,} tokens. Lower it."
         )
     if block.sandbox.isolation == "kernel":
         check_isolation()
-
-
-def _context(recipe: Recipe, stage: str, pending: Sequence[str]) -> int:
-    """The context of the model that the stage will start from."""
-    start, folder = recipe.start_of(stage), start_folder(recipe, stage)
-    if start and folder:
-        return (
-            _context(recipe, start[1], pending) if _will_be_made(recipe, start, pending) else read_shape(folder).context
-        )
-    assert recipe.mixture
-    return recipe.mixture.seq_len

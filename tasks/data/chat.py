@@ -35,7 +35,11 @@ Conversation = tuple[Turn, ...]
 def encode_conversations(
     vocabulary: Vocabulary, conversations: Sequence[Conversation]
 ) -> tuple[Ragged, NDArray[np.bool_]]:
-    """Each conversation's ids, and for each id whether it is supervised: an answer's words or its end of turn."""
+    """Each conversation's ids, and for each id whether it is supervised: an answer's words or its end of turn.
+
+    An answer is encoded apart from its header, as it is sampled. `transformers` encodes them as one text, and so
+    gives other ids where the answer opens with whitespace that merges with the header's newline.
+    """
     controls = vocabulary.controls
     texts: list[str] = []
     then: list[int] = []
@@ -45,15 +49,16 @@ def encode_conversations(
         then.append(controls.end_of_text)
         for turn in conversation:
             if turn.role == "assistant":
-                answers.append(len(texts) + 1)
-            texts += ["", f"{turn.role}\n{turn.content}", "\n"]
-            then += [controls.im_start, controls.im_end, NO_CONTROL]
+                answers.append(len(texts) + 2)
+                texts += ["", _ANSWER_HEADER, turn.content, "\n"]
+            else:
+                texts += ["", "", f"{turn.role}\n{turn.content}", "\n"]
+            then += [controls.im_start, NO_CONTROL, controls.im_end, NO_CONTROL]
     segments = vocabulary.encode(texts, then)
-    header = len(vocabulary.encode([_ANSWER_HEADER]).values)
     edges = np.zeros(len(segments.values) + 1, np.int8)
-    edges[segments.bounds[:-1][answers] + header] = 1
+    edges[segments.bounds[:-1][answers]] = 1
     edges[segments.bounds[1:][answers]] = -1
-    starts = bounds_of([1 + 3 * len(conversation) for conversation in conversations])
+    starts = bounds_of([1 + 4 * len(conversation) for conversation in conversations])
     return Ragged(segments.values, segments.bounds[starts]), np.cumsum(edges[:-1]) > 0
 
 

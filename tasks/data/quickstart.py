@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import json
+import re
 import sysconfig
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _PACKAGES = """
     collections concurrent/futures ctypes curses dbm email/mime html http importlib importlib/metadata
     importlib/resources json logging re sqlite3 tomllib urllib wsgiref xml/dom xml/etree xml/sax xmlrpc zoneinfo
 """
+_DOCUMENTED = "argparse configparser difflib doctest heapq inspect ipaddress random smtplib statistics threading"
 _PAGE_CHARS = 1500
 
 _OPERATORS = {"plus": "+", "minus": "-", "times": "*", "modulo": "%"}
@@ -50,11 +52,14 @@ def _stdlib() -> bytes:
 
 
 def _prose() -> bytes:
-    """The language reference that `help()` shows, cut into pages. Topics overlap, so each paragraph is taken once."""
+    """The language reference that `help()` shows and some modules' docstrings, in pages. No paragraph recurs."""
     from pydoc_data.topics import topics
 
+    root, texts = Path(sysconfig.get_path("stdlib")), dict(topics)
+    for module in _DOCUMENTED.split():
+        texts[module] = "\n\n".join(re.findall(r'(?s)"""(.*?)"""', (root / f"{module}.py").read_text("utf-8")))
     pages: list[dict[str, str]] = []
-    paragraphs = {paragraph: topic for topic, text in topics.items() for paragraph in text.split("\n\n")}
+    paragraphs = {paragraph: topic for topic, text in texts.items() for paragraph in text.split("\n\n")}
     for paragraph, topic in paragraphs.items():
         if not pages or len(pages[-1]["text"]) > _PAGE_CHARS:
             pages.append({"id": f"{topic}-{len(pages)}", "text": ""})

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.storage.batches import BatchFolder, Score, Trajectory, Update
+from tokenloom.storage.batches import BatchFolder, ProblemCounts, Score, Trajectory, Update, write_problem_counts
 from tokenloom.storage.runs import Measurement
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.tokenizer_files import read_prompter
@@ -33,14 +33,16 @@ class Session(ExitStack):
         problems = list(DatasetFactory.create_dataset(block))
         room = read_shape(start).context - block.max_new_tokens
         self._training, held_out = pose(problems, self._prompter, room, block.holdout)
-        self.overlong = len(problems) - len(self._training) - len(held_out)
         self.held_out = held_out[: block.eval_problems]
+        overlong = len(problems) - len(self._training) - len(held_out)
+        self.counts = ProblemCounts(len(problems), overlong, len(self._training), len(self.held_out))
 
         # Sampler and trainer run at once, and threads that share a core slow each other many times over.
         learning = learning_of(recipe, "rl", self._prompter, threads=max(1, cores() // 2))
         sampling = Sampling(block.max_new_tokens, block.temperature, self._prompter.stop_ids)
         job = RlJob(learning, start, sampling, block.group_size, block.max_lag, block.patience)
         self.folder = learning.folder
+        write_problem_counts(self.folder, self.counts)
         self._sampler = self.enter_context(Child("sampler", "tokenloom.tasks.rl.workers:Sampler", job))
         self._trainer = self.enter_context(Child("trainer", "tokenloom.tasks.rl.workers:Trainer", job))
         limits = Limits(cpu_seconds=block.sandbox.cpu_seconds, memory_mb=block.sandbox.memory_mb)

@@ -50,7 +50,11 @@ class MixtureFeed:
         end_of_text, seq_len = self._manifest.end_of_text, self._manifest.seq_len
         batches = {}
         for name, source in self._manifest.sources.items():
-            table = read_table(self._folder.store, self._folder.validation_key(name), source.validation)
+            try:
+                table = read_table(self._folder.store, self._folder.validation_key(name), source.validation)
+            except DamagedError as error:
+                manifest = self._folder.store.location(self._folder.marker)
+                raise DamagedError(f"{error} Delete {manifest}, and run `tokenloom materialize RECIPE`.") from None
             stream = np.insert(Ragged.from_arrow(table["input_ids"]).values, 0, end_of_text)
             starts = range(0, len(stream) - 1, seq_len)
             if windows := [stream[start : start + seq_len + 1] for start in starts[:: -(-len(starts) // rows) or 1]]:

@@ -58,6 +58,7 @@ class Learning:
 
     folder: RunFolder
     start: RunFolder | Shape
+    context: int
     seed: int
     end_of_text: int
     tokenizer_files: dict[str, bytes]

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class Learner:
             self.model.initialize(seed_of(job.seed, "weights"))
         else:
             self.model = read_decoder(job.start)
+            self.model.shape = replace(self.model.shape, context=job.context)
         parameters = list(self.model.to(device).parameters())
         self.optimizer = torch.optim.AdamW(
             [
@@ -64,7 +66,7 @@ class Learner:
             total += loss.detach()
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.job.grad_clip)
         if not math.isfinite(total + norm):
-            stage = self.job.folder.folder.rpartition("/")[2]
+            stage = self.job.folder.stage
             raise TokenloomError(
                 f"The loss or its gradient is not finite at step {self.standing.step} of {stage}. No checkpoint holds "
                 f"that step. Lower {stage}.learning_rate, and run with --restart {stage}."

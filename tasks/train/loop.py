@@ -14,6 +14,7 @@ from tokenloom.tasks.train.learner import Learner
 
 def train(job: TrainJob) -> Iterator[StepReport]:
     """Train from the newest checkpoint to the last step, and export the model. Nothing runs until it is iterated."""
+    job.learning.folder.sound_step()
     learner, feed = Learner(job.learning), job.feed
     held_out = feed.held_out(job.eval_rows)
     if not learner.standing.step:

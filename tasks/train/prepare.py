@@ -1,5 +1,7 @@
 """Turns a recipe's blocks into the plain jobs that the training processes take."""
 
+from collections.abc import Sequence
+
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import StageBlock, SupervisedBlock
@@ -9,6 +11,7 @@ from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.tokenizer_files import read_prompter, tokenizer_files
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder, start_folder
+from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.model.shape import Shape, read_shape
 from tokenloom.tasks.train.feeds import ExampleFeed, MixtureFeed
 from tokenloom.tasks.train.job import Feed, Learning, TrainJob
@@ -25,11 +28,21 @@ def fresh_shape(recipe: Recipe, vocab_size: int) -> Shape:
     return Shape(vocab_size, recipe.mixture.seq_len, **sizes)
 
 
+def context_of(recipe: Recipe, stage: str, pending: Sequence[str] = ()) -> int:
+    """The context of the stage's model: that of its start, or the mixture's rows if they are longer."""
+    rows = recipe.mixture.seq_len if recipe.mixture and stage == "pretrain" else 0
+    start, folder = recipe.start_of(stage), start_folder(recipe, stage)
+    if start and start[0] == recipe.name and start[1] in pending:
+        return context_of(recipe, start[1], pending)
+    return max(rows, read_shape(folder).context) if folder else rows
+
+
 def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | None = None) -> Learning:
     block: StageBlock = getattr(recipe, stage)
     return Learning(
         folder=run_folder(recipe, stage),
         start=start_folder(recipe, stage) or fresh_shape(recipe, prompter.vocabulary.size),
+        context=context_of(recipe, stage),
         seed=recipe.seed,
         end_of_text=prompter.vocabulary.controls.end_of_text,
         tokenizer_files=tokenizer_files(prompter),
@@ -42,12 +55,23 @@ def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | N
     )
 
 
-def check_same_tokenizer(recipe: Recipe) -> None:
-    """Pretraining from another model needs the mixture in that model's tokens."""
+def check_same_tokenizer(recipe: Recipe, stored: bool = True) -> None:
+    """Pretraining from another model needs the mixture in that model's tokens.
+
+    Unless the mixture's tokenizer is `stored`, this goes by the recipe. Only the size is known of an untrained one.
+    """
+    assert recipe.mixture
     mixture, start = mixture_folder(recipe), start_folder(recipe, "pretrain")
     if not start:
         return
-    if read_prompter(start).vocabulary.entries != Vocabulary(mixture.store.read(mixture.tokenizer_key)).entries:
+    theirs, wanted = read_prompter(start).vocabulary, recipe.mixture.tokenizer
+    if stored:
+        same = theirs.entries == Vocabulary(mixture.store.read(mixture.tokenizer_key)).entries
+    elif wanted.load:
+        same = theirs.entries == Vocabulary(load_tokenizer(wanted.load)).entries
+    else:
+        same = wanted.train is not None and theirs.size <= wanted.train.vocab_size
+    if not same:
         raise RecipeError(
             f"pretrain.from names a model whose tokenizer is not that of the mixture {recipe.mixture_name}. Build a "
             f"mixture with mixture.tokenizer.load set to {start.store.location(start.key('model/tokenizer.json'))}."

@@ -7,7 +7,7 @@ import pytest
 from support import build_mixture, cli, kill_when, project, snapshot, write_jsonl, write_project
 
 from tokenloom import RecipeError, run
-from tokenloom.storage.batches import BatchFolder
+from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.tasks.bindings import bind
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.train.loop import train
@@ -38,9 +38,8 @@ def trained(tmp_path_factory):
     write_project(home, STAGES)
     turns = [[("user", f"{number}"), ("assistant", f"y={answer}")] for number in range(32) for answer in (1, 2)]
     write_jsonl(home / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns])
-    write_jsonl(
-        home / "problems.jsonl", [{"text": f"y({number})", "test_list": ["assert y == 1"]} for number in range(20)]
-    )
+    statements = [*(f"y({number})" for number in range(20)), "long " * 99]
+    write_jsonl(home / "problems.jsonl", [{"text": text, "test_list": ["assert y == 1"]} for text in statements])
     recipe = project(home)
     build_mixture(recipe)
     bind(recipe, "pretrain")
@@ -74,7 +73,10 @@ def test_rl_that_is_interrupted_killed_and_continued_ends_like_an_unbroken_run(h
     folder, unbroken = run_folder(project(home), "rl"), run_folder(project(home, *other), "rl")
     assert BatchFolder.training(unbroken, 0).update().loss is not None
 
-    cli("rl", "recipe.yaml", "--set=rl.batches=2")
+    summary = cli("rl", "recipe.yaml", "--set=rl.batches=2")
+    counts = read_problem_counts(folder)
+    assert (counts.overlong, counts.training + counts.measured) == (1, 20)
+    assert "1 of 21 problems were left out" in summary and f"{counts.measured} held out" in summary
     longer = ("rl", "recipe.yaml", "--set=rl.batches=30")
     kill_when(lambda: folder.newest_step() >= 4, *longer)
     kill_when(lambda: folder.newest_step() >= 12, *longer, signal=signal.SIGINT)

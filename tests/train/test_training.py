@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 
@@ -7,15 +8,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import LOOKALIKES, build_mixture, project, read_rows, write_jsonl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from tokenloom import TokenCreditScheduler
-from tokenloom.configs.errors import DamagedError, DataError, TokenloomError
+from tokenloom import TokenCreditScheduler, load_recipe
+from tokenloom.configs.errors import DamagedError, DataError, PassingError, RecipeError, TokenloomError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.examples import read_examples
 from tokenloom.tasks.data.chat import Prompter, Turn, encode_conversations
 from tokenloom.tasks.data.tokenizer_files import read_prompter, tokenizer_files
+from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder
+from tokenloom.tasks.mixture.tokenizer import load_tokenizer
+from tokenloom.tasks.model.shape import read_shape
+from tokenloom.tasks.preflight import preflight
+from tokenloom.tasks.processes import Child
 from tokenloom.tasks.train.job import Batch
 from tokenloom.tasks.train.learner import Learner
 from tokenloom.tasks.train.loop import learning_rate_scale, train, train_step
@@ -177,3 +184,75 @@ def test_packing_places_each_example_once_and_leaves_no_two_rows_that_would_fit_
     filled = sorted(sum(lengths[index] for index in row) for row in rows)
     assert all(size <= 20 for size in filled)
     assert len(filled) < 2 or filled[0] + filled[1] > 20
+
+
+def test_an_answers_leading_whitespace_is_supervised_where_it_would_merge_with_the_header(tmp_path):
+    gpt2_style = Tokenizer(models.BPE())
+    gpt2_style.pre_tokenizer, gpt2_style.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    gpt2_style.train_from_iterator(["assistant\n    return x"], trainer)
+    assert "ĊĠĠĠ" in gpt2_style.get_vocab()
+    gpt2_style.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = Vocabulary(load_tokenizer(str(tmp_path)))
+    ids, supervised = encode_conversations(vocabulary, [(Turn("user", "Go"), Turn("assistant", "    return x"))])
+    assert vocabulary.decode(ids.values[supervised]) == "    return x<|im_end|>"
+    assert ids.values[: supervised.argmax()].tolist() == Prompter(vocabulary, chat=True).encode("Go").tolist()
+
+
+def test_a_missing_validation_file_is_named_with_a_remedy_that_works(home, tmp_path):
+    shutil.copytree(home / "store", tmp_path, dirs_exist_ok=True)
+    recipe = named(home, "unmeasured", f"store={tmp_path}")
+    (tmp_path / "mixtures/tiny/validation/web.parquet").unlink()
+    with pytest.raises(DamagedError, match=r"web.parquet is missing. Delete .*manifest.json, and run"):
+        next(train(pretrain_job(recipe)))
+    (tmp_path / "mixtures/tiny/manifest.json").unlink()
+    build_mixture(recipe)
+    next(train(pretrain_job(recipe)))
+
+
+def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(home, tmp_path, caplog):
+    shutil.copytree(home / "store", tmp_path, dirs_exist_ok=True)
+    recipe, stage = project(home, f"store={tmp_path}"), tmp_path / "runs/tiny/pretrain"
+    shutil.rmtree(stage / "model")
+    (stage / "checkpoints/step-00000021/model.safetensors").write_bytes(b"torn")
+    assert [report.step for report in train(pretrain_job(recipe))] == [21]
+    assert "does not match its recorded checksum. Training goes on from the checkpoint of step 20" in caplog.text
+    assert run_folder(recipe, "pretrain").model() == run_folder(project(home), "pretrain").model()
+    for marker in stage.glob("checkpoints/*/checkpoint.json"):
+        marker.write_text("{")
+    with pytest.raises(DamagedError, match=r"No earlier checkpoint is sound.*--restart pretrain"):
+        next(train(pretrain_job(recipe)))
+
+
+@pytest.mark.parametrize(("seq_len", "context"), [(32, 48), (64, 64)])
+def test_continued_pretraining_exports_the_longer_of_the_two_contexts(home, seq_len, context):
+    recipe = project(home, f"name=rows-{seq_len}", f"mixture.seq_len={seq_len}", "pretrain.from=tiny/pretrain")
+    build_mixture(recipe)
+    list(train(pretrain_job(recipe)))
+    assert read_shape(run_folder(recipe, "pretrain")).context == context
+
+
+def test_another_tokenizer_is_refused_before_the_mixture_is_built(home):
+    other = build_mixture(project(home, "name=other", "mixture.tokenizer.train.vocab_size=300"))
+    later = ["name=later", "pretrain.from=tiny/pretrain"]
+    for tokenizer in ("train.vocab_size=300", f"load={other.location}/tokenizer.json"):
+        with pytest.raises(RecipeError, match=r"whose tokenizer is not that of the mixture later.*tokenizer.load"):
+            preflight(project(home, *later, f"mixture.tokenizer.{tokenizer}"), ["mixture", "pretrain"])
+    same = f"mixture.tokenizer.load={home}/store/runs/tiny/pretrain/model"
+    assert preflight(project(home, *later, same), ["mixture", "pretrain"]) == ["mixture", "pretrain"]
+
+
+@pytest.mark.parametrize(("module", "function"), [("torch", "empty"), ("builtins", "bytearray")])
+def test_running_out_of_memory_is_explained_and_not_tried_again(module, function):
+    with Child("trainer", module) as child, pytest.raises(TokenloomError) as raised:
+        child.call(function, 2**58)
+    assert re.fullmatch(r"The trainer ran out of memory.*Lower the stage's `micro_rows`.*", str(raised.value))
+    assert not isinstance(raised.value, PassingError)
+
+
+def test_the_quickstarts_sources_hold_half_as_much_again_as_their_quotas(tmp_path):
+    total = load_recipe("quickstart").mixture.total_tokens
+    assert build_mixture(load_recipe("quickstart", [f"store={tmp_path}", f"mixture.total_tokens={total * 3 // 2}"]))

@@ -2,7 +2,7 @@
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.reports.text import print_table
-from tokenloom.storage.batches import BatchFolder
+from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.examples import read_prepared
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.progress import short
@@ -24,6 +24,13 @@ def print_training(recipe: Recipe, stage: str) -> None:
         print_table([("", "before", "after"), *rows])
     if not after:
         print("  Nothing was held out to measure. Raise `holdout`, or add data.")
+    if counts := read_problem_counts(folder):
+        print(f"  {counts.training:,} problems were trained on, and {counts.measured:,} held out for the pass rate.")
+        if counts.overlong:
+            print(
+                f"  {counts.overlong:,} of {counts.problems:,} problems were left out: with rl.max_new_tokens they "
+                "do not fit the model's context."
+            )
     if (prepared := read_prepared(folder)) and prepared.overlong:
         print(
             f"  {prepared.overlong:,} of {prepared.conversations:,} conversations were longer than a row, and left out."
