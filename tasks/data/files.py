@@ -6,11 +6,13 @@ import posixpath
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import fsspec
 
 from tokenloom.configs.errors import DataError, PassingError
+from tokenloom.storage.faults import default_patience, is_outage, outlast
 from tokenloom.storage.mixtures import DataFile
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
@@ -59,7 +61,7 @@ def is_unchanged(file: DataFile) -> bool:
     with _reaching(file.url, "read"):
         fs, path = open_fs(file.url)
         try:
-            info = fs.info(path)
+            info = outlast(partial(fs.info, path), file.url, default_patience())
         except (FileNotFoundError, NotADirectoryError):
             return False
         return info["type"] == "file" and _identity(fs, info) == (file.size, file.version)
@@ -74,7 +76,7 @@ def open_fs(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def fetch(file: DataFile, start: int, end: int) -> Generator[bytes, None, None]:
-    """A range of a file's bytes, in blocks. A fault on the way raises `PassingError`."""
+    """A range of a file's bytes, in blocks. A server that is away is waited for, and then raises `PassingError`."""
     if _FROZEN_ON_HUB.match(file.url):
         from tokenloom.tasks.data.hub import fetch_from_hub  # other sources are spared the client's import
 
@@ -84,7 +86,8 @@ def fetch(file: DataFile, start: int, end: int) -> Generator[bytes, None, None]:
         until = min(end, at + _REQUEST_BYTES)
         with _reaching(file.url, "read"):
             fs, path = open_fs(file.url)
-            if len(block := fs.cat_file(path, start=at, end=until)) != until - at:
+            block = outlast(partial(fs.cat_file, path, start=at, end=until), file.url, default_patience())
+            if len(block) != until - at:
                 raise ConnectionError(f"{len(block):,} bytes came instead of {until - at:,}")
         yield block
 
@@ -101,10 +104,9 @@ def _reaching(url: str, verb: str) -> Iterator[None]:
         yield
     except Exception as error:  # each file system has errors of its own
         cause = f"{url} cannot be {verb}: {str(error).rstrip('.') or type(error).__name__}."
-        lasting = FileNotFoundError, PermissionError, ValueError, ImportError
-        if isinstance(error, lasting) or "Credentials" in type(error).__name__ or (is_local(url) and verb == "listed"):
+        if not is_outage(error) and (verb == "listed" or isinstance(error, FileNotFoundError | PermissionError)):
             raise DataError(f"{cause} Check the location and your access to it.") from None
-        raise PassingError(f"{cause} Check that its server can be reached, and run the command again.") from None
+        raise PassingError(f"{cause} Check that its server is up, and run the command again.") from None
 
 
 def _match(pattern: str) -> tuple[fsspec.AbstractFileSystem, dict[str, dict[str, Any]]]:

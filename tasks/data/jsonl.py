@@ -110,7 +110,7 @@ def _line_values(unit: Unit, layout: _Layout) -> Iterator[tuple[int, Any]]:
                 value = from_json(line, cache_strings="keys")
             except ValueError as error:
                 cause = str(error).replace("line 1 column", "column").replace("line 2 column 0", "its end")
-                raise BadPlace(position, _explained(cause, "Put one whole object on each line.")) from None
+                raise BadPlace(position, _explained(cause, _line_remedy(line))) from None
             yield position, value
 
 
@@ -143,6 +143,14 @@ def _striped_lines(unit: Unit) -> Iterator[tuple[int, bytes]]:
 def _recoded_lines(file: DataFile, encoding: str) -> Iterator[tuple[int, bytes]]:
     with _open(file, 0, file.size) as stream, io.TextIOWrapper(stream, encoding) as text:
         yield from enumerate(map(str.encode, iter(partial(text.readline, MAX_RECORD_BYTES + 1), "")))
+
+
+def _line_remedy(line: bytes) -> str:
+    if line.lstrip().startswith((b"#", b"//", b"```")):
+        return "Remove comments and Markdown fences, which JSON does not have."
+    if b"\r" in line.strip():
+        return "Its lines end in a bare carriage return, so save the file with LF or CRLF."
+    return "Put one whole object on each line."
 
 
 def _explained(cause: str, remedy: str) -> str:

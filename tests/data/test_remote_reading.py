@@ -1,6 +1,7 @@
 """Reading from the Hub and from S3: few requests, overlap, and faults that are never taken for damage."""
 
 import gzip
+import itertools
 import json
 import pickle
 import random
@@ -245,8 +246,28 @@ def test_a_network_fault_on_s3_is_never_taken_for_a_changed_or_damaged_file(
 
     monkeypatch.setattr(S3FileSystem, "_call_s3", failing)
     monkeypatch.setattr(S3FileSystem, "retries", 1)
+    monkeypatch.setenv("TOKENLOOM_PATIENCE", "0")
     with pytest.raises(PassingError, match=f"{name} cannot be read: .*the server"):
         read(dataset, units)
+
+
+def test_an_s3_server_that_is_away_for_a_while_is_waited_for(bucket, monkeypatch):
+    fsspec.filesystem("s3").pipe(f"{bucket}/a.parquet", FORMS["a.parquet"])
+    dataset = create(files=f"{bucket}/a.parquet")
+    units, answers, call = (
+        dataset.units(dataset.files()[0], 10**9),
+        itertools.cycle([False, True]),
+        S3FileSystem._call_s3,
+    )
+
+    async def failing_in_turn(*arguments, **options):
+        if not next(answers):
+            raise EndpointConnectionError(endpoint_url="the server")
+        return await call(*arguments, **options)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", failing_in_turn)
+    monkeypatch.setattr(S3FileSystem, "retries", 1)
+    assert read(dataset, units) == TEXTS
 
 
 def test_a_file_that_left_s3_after_listing_is_refused(bucket):
