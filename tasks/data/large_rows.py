@@ -1,18 +1,19 @@
 """Puts strings that were read page by page into their records. A large list becomes Python one member at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadPlace, Record
 from tokenloom.tasks.data.leaves import Leaf
-from tokenloom.tasks.data.pages import Value
+from tokenloom.tasks.data.pages import Entries, Value
 
 MAX_LIST_BYTES = 2_000_000_000
 LAZY_BYTES = 2**24
 
-Strings = tuple[Leaf, list[int], list[Value]]
-"""One row of a leaf: its definition levels and values."""
+Rows = Iterator[tuple[int, Record]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,51 +38,49 @@ class LazyList(Sequence[Any]):
         return map(self.__getitem__, range(len(self)))
 
 
-def complete(record: Record, position: int, row: Sequence[Strings]) -> Record:
-    lists: dict[str, list[Strings]] = {}
-    for strings in row:
-        leaf, _, values = strings
-        if len(leaf.fields) == 1:
-            _size(leaf, values, position)
-            record[leaf.name] = _text(values[0], position)
-        else:
-            lists.setdefault(leaf.fields[0].name, []).append(strings)
-    for name, members in lists.items():
-        record[name] = _list(record.get(name), position, members)
-    return record
+def with_text(rows: Rows, leaf: Leaf, values: Iterable[Value]) -> Rows:
+    for (position, record), value in zip(rows, values, strict=False):
+        _check_size(leaf.name, len(value or ""), MAX_RECORD_BYTES, position)
+        record[leaf.name] = _text(value, position)
+        yield position, record
 
 
-def _list(others: list[Record | None] | None, position: int, members: Sequence[Strings]) -> Sequence[Any] | None:
+def with_members(rows: Rows, leaves: Sequence[Leaf], columns: Sequence[Iterable[Entries]]) -> Rows:
+    """`leaves` are members of one list of structs."""
+    name = leaves[0].fields[0].name
+    for (position, record), *entries in zip(rows, *columns, strict=False):
+        record[name] = _list(record.get(name), leaves, entries, position)
+        yield position, record
+
+
+def _list(
+    others: list[Record | None] | None, leaves: Sequence[Leaf], entries: Sequence[Entries], position: int
+) -> Sequence[Any] | None:
     # A definition level counts how far down its path a value is present: the list, an item, the struct, the member.
-    leaf, levels, _ = members[0]
-    has_struct = leaf.column.max_definition_level - leaf.fields[2].nullable
-    has_item = has_struct - leaf.fields[1].nullable
+    (whole, item, member), levels = leaves[0].fields, entries[0].levels
+    has_struct = leaves[0].column.max_definition_level - member.nullable
+    has_item = has_struct - item.nullable
     if levels[0] < has_item:
         return [] if levels[0] == has_item - 1 else None
     empty: Record = {}
     others = others or [empty if level >= has_struct else None for level in levels]
-    if any(len(values) != len(others) for _, _, values in members):
-        raise BadPlace(position, "the file is damaged here (a list's columns differ in length). Restore it.")
-    size = sum(_size(leaf, values, position) for leaf, _, values in members)
-    if size > MAX_LIST_BYTES:
-        raise BadPlace(
-            position,
-            f"`{leaf.fields[0].name}` holds {size:,} bytes, over the limit of {MAX_LIST_BYTES:,}. "
-            "Split or remove the record.",
-        )
-    lazy = LazyList(others, {leaf.fields[2].name: values for leaf, _, values in members}, position)
-    return lazy if size > LAZY_BYTES else list(lazy)
+    strings, total = {}, 0
+    for leaf, (_, values) in zip(leaves, entries, strict=True):
+        if len(values) != len(others):
+            raise pa.ArrowInvalid(f"the members of `{whole.name}` differ in number")
+        sizes = [len(value or "") for value in values]
+        _check_size(leaf.name, max(sizes), MAX_RECORD_BYTES, position)
+        strings[leaf.fields[2].name], total = values, total + sum(sizes)
+    _check_size(whole.name, total, MAX_LIST_BYTES, position)
+    lazy = LazyList(others, strings, position)
+    return lazy if total > LAZY_BYTES else list(lazy)
 
 
-def _size(leaf: Leaf, values: list[Value], position: int) -> int:
-    sizes = [len(value) for value in values if value]
-    if (longest := max(sizes, default=0)) > MAX_RECORD_BYTES:
+def _check_size(name: str, size: int, limit: int, position: int) -> None:
+    if size > limit:
         raise BadPlace(
-            position,
-            f"`{leaf.name}` holds {longest:,} bytes, over the limit of {MAX_RECORD_BYTES:,}. "
-            "Split or remove the record.",
+            position, f"`{name}` holds {size:,} bytes, over the limit of {limit:,}. Split or remove the row."
         )
-    return sum(sizes)
 
 
 def _text(value: Value, position: int) -> str | None:

@@ -9,7 +9,7 @@ import itertools
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 Value = str | memoryview | None
-Levels = NDArray[np.uint32]
+_Numbers = NDArray[np.uint32]
+_Page = tuple[_Numbers, list[int], list[Value]]
 
 _CODECS = {"UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI"}
 _ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
@@ -29,6 +30,13 @@ _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _KIND, _SIZE, _STORED_SIZE, _CRC = 1, 2, 3, 4
 _DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
 _PLAIN, _RLE = 0, 3
+
+
+class Entries(NamedTuple):
+    """A value for each definition level. An empty or null list has one entry too."""
+
+    levels: list[int]
+    values: list[Value]
 
 
 def can_decode(chunk: pq.ColumnChunkMetaData) -> bool:
@@ -43,25 +51,25 @@ def extent(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
     return start, start + chunk.total_compressed_size
 
 
-def read_rows(
-    file: io.RawIOBase, chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema
-) -> Iterator[tuple[list[int], list[Value]]]:
-    """Each row's definition levels and its values, one for each level. Damage raises `pa.ArrowInvalid`."""
-    levels: list[int] = []
-    values: list[Value] = []
-    try:
-        for repeats, page_levels, page_values in _Pages(file, chunk, column):
-            cuts = [0, *np.flatnonzero(repeats == 0).tolist(), len(repeats)]
-            for number, (start, end) in enumerate(itertools.pairwise(cuts)):
-                if number and levels:
-                    yield levels, values
-                    levels, values = [], []
-                levels += page_levels[start:end]
-                values += page_values[start:end]
-    except (ValueError, LookupError, TypeError, struct.error, RecursionError) as error:
-        raise pa.ArrowInvalid(f"a page of {column.path} is malformed: {error}") from None
-    if levels:
-        yield levels, values
+def read_values(file: io.RawIOBase, chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema) -> Iterator[Value]:
+    """Each row's value in a column outside any list."""
+    for _, _, values in _Pages(file, chunk, column):
+        yield from values
+
+
+def read_lists(file: io.RawIOBase, chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema) -> Iterator[Entries]:
+    """Each row's entries in a column inside a list. Older writers let a row run on into the next page."""
+    row = Entries([], [])
+    for repeats, levels, values in _Pages(file, chunk, column):
+        cuts = [0, *np.flatnonzero(repeats == 0).tolist(), len(repeats)]
+        for number, (start, end) in enumerate(itertools.pairwise(cuts)):
+            if number and row.levels:
+                yield row
+                row = Entries([], [])
+            row.levels.extend(levels[start:end])
+            row.values.extend(values[start:end])
+    if row.levels:
+        yield row
 
 
 class _Window(io.RawIOBase):
@@ -81,7 +89,7 @@ class _Window(io.RawIOBase):
 
 
 class _Pages:
-    """Gives each data page's repetition levels, definition levels and values."""
+    """Gives each data page's repetition levels, definition levels and values. Damage raises `pa.ArrowInvalid`."""
 
     def __init__(self, file: io.RawIOBase, chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema) -> None:
         self._stream = io.BufferedReader(_Window(file, *extent(chunk)), 2**16)
@@ -90,7 +98,13 @@ class _Pages:
         self._dictionary: list[Value] = []
         self._left = chunk.num_values
 
-    def __iter__(self) -> Iterator[tuple[Levels, list[int], list[Value]]]:
+    def __iter__(self) -> Iterator[_Page]:
+        try:
+            yield from self._read()
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError, struct.error) as error:
+            raise pa.ArrowInvalid(f"a page of {self._column.path} is malformed: {error}") from None
+
+    def _read(self) -> Iterator[_Page]:
         while self._left:
             header = _struct(self._stream)
             kind, details = header[_KIND], header[_DETAILS[header[_KIND]]]
@@ -115,7 +129,7 @@ class _Pages:
             return stored[:size]
         return memoryview(pa.decompress(stored, size, self._chunk.compression, asbytes=True))
 
-    def _first_version(self, header: dict[int, Any], details: dict[int, Any]) -> tuple[Levels, list[int], list[Value]]:
+    def _first_version(self, header: dict[int, Any], details: dict[int, Any]) -> _Page:
         """Levels are compressed with the values, each kind after its length."""
         page, sections = self._inflate(self._stored(header), header[_SIZE]), []
         for top, encoding in zip(self._tops, (details[4], details[3]), strict=True):
@@ -125,16 +139,14 @@ class _Pages:
             page = page[end:]
         return self._decode(details[1], sections, details[2], page)
 
-    def _second_version(self, header: dict[int, Any], details: dict[int, Any]) -> tuple[Levels, list[int], list[Value]]:
+    def _second_version(self, header: dict[int, Any], details: dict[int, Any]) -> _Page:
         """Levels come uncompressed before the values, and the header has their lengths."""
         stored, middle, end = self._stored(header), details[6], details[6] + details[5]
         _check(0 <= middle <= end <= header[_SIZE], "its levels are longer than itself")
         page = self._inflate(stored[end:], header[_SIZE] - end) if details.get(7, True) else stored[end:]
         return self._decode(details[1], [stored[:middle], stored[middle:end]], details[4], page)
 
-    def _decode(
-        self, count: int, sections: list[memoryview], encoding: int, page: memoryview
-    ) -> tuple[Levels, list[int], list[Value]]:
+    def _decode(self, count: int, sections: list[memoryview], encoding: int, page: memoryview) -> _Page:
         repeats, levels = (_runs(data, top.bit_length(), count) for data, top in zip(sections, self._tops, strict=True))
         present = levels == self._column.max_definition_level
         if encoding == _PLAIN or not present.any():
@@ -165,7 +177,7 @@ def _plain(page: memoryview, count: int) -> list[Value]:
     return values
 
 
-def _runs(data: memoryview, width: int, count: int) -> Levels:
+def _runs(data: memoryview, width: int, count: int) -> _Numbers:
     """Integers of `width` bits, in runs that either repeat one or pack groups of eight."""
     _check(width <= 32, "its integers are too wide")
     numbers, stream, at = np.zeros(count, np.uint32), io.BytesIO(data), 0

@@ -1,6 +1,7 @@
 """Reads a Parquet file a unit at a time: only its row groups, and only the columns asked for."""
 
 import io
+import itertools
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tokenloom.tasks.data import pages
 from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadPlace, Record, damage_at
 from tokenloom.tasks.data.downloads import open_ranges
 from tokenloom.tasks.data.files import fetch
-from tokenloom.tasks.data.large_rows import Strings, complete
+from tokenloom.tasks.data.large_rows import Rows, with_members, with_text
 from tokenloom.tasks.data.leaves import Leaf, select_leaves
 
 PAGED_BYTES = 2**26
@@ -34,7 +35,7 @@ class _RowGroup:
     metadata: pq.RowGroupMetaData
 
 
-def read_records(unit: Unit, columns: Sequence[str] | None) -> Iterator[tuple[int, Record]]:
+def read_records(unit: Unit, columns: Sequence[str] | None) -> Rows:
     """Records with their row numbers."""
     metadata = _footer(unit.file)
     groups, leaves = list(_row_groups(metadata, unit)), select_leaves(metadata.schema, columns)
@@ -51,9 +52,9 @@ def read_records(unit: Unit, columns: Sequence[str] | None) -> Iterator[tuple[in
         )
         for group in groups:
             row = group.first_row
-            for record in _records(file, raw, group, leaves):
-                yield row, record
-                row += 1
+            for position, record in _rows(file, raw, group, leaves):
+                yield position, record
+                row = position + 1
             if row != group.first_row + group.metadata.num_rows:
                 raise pa.ArrowInvalid("a row group has fewer rows than the footer says")
 
@@ -86,24 +87,24 @@ def _row_groups(metadata: pq.FileMetaData, unit: Unit) -> Iterator[_RowGroup]:
         before, row = before + group.total_byte_size + 1, row + group.num_rows
 
 
-def _records(file: pq.ParquetFile, raw: io.RawIOBase, group: _RowGroup, leaves: Sequence[Leaf]) -> Iterator[Record]:
-    paged = [leaf for leaf in leaves if _may_be_huge(leaf, group.metadata.column(leaf.index))]
-    records = _arrow_records(file, group, [leaf for leaf in leaves if leaf not in paged])
-    if not paged:
-        return records
-    rows = zip(records, *(_strings(raw, group, leaf) for leaf in paged), strict=False)
-    return (complete(record, position, row) for position, (record, *row) in enumerate(rows, group.first_row))
+def _rows(file: pq.ParquetFile, raw: io.RawIOBase, group: _RowGroup, leaves: Sequence[Leaf]) -> Rows:
+    """Arrow reads every column but the strings that it could not hold, which are then added to its records."""
+    chunk = group.metadata.column
+    paged = [leaf for leaf in leaves if _may_be_huge(leaf, chunk(leaf.index))]
+    rows: Rows = enumerate(_arrow_records(file, group, [leaf for leaf in leaves if leaf not in paged]), group.first_row)
+    for _, of_field in itertools.groupby(paged, lambda leaf: leaf.fields[0].name):
+        first, *_ = members = list(of_field)
+        if first.column.max_repetition_level:
+            rows = with_members(rows, members, [pages.read_lists(raw, chunk(m.index), m.column) for m in members])
+        else:
+            rows = with_text(rows, first, pages.read_values(raw, chunk(first.index), first.column))
+    return rows
 
 
 def _may_be_huge(leaf: Leaf, chunk: pq.ColumnChunkMetaData) -> bool:
     """A dictionary hides the size of repeated values, so a list with many members counts too."""
     many = leaf.column.max_repetition_level and chunk.num_values >= PAGED_MEMBERS
     return leaf.is_text and (many or chunk.total_uncompressed_size >= PAGED_BYTES) and pages.can_decode(chunk)
-
-
-def _strings(raw: io.RawIOBase, group: _RowGroup, leaf: Leaf) -> Iterator[Strings]:
-    for levels, values in pages.read_rows(raw, group.metadata.column(leaf.index), leaf.column):
-        yield leaf, levels, values
 
 
 def _arrow_records(file: pq.ParquetFile, group: _RowGroup, leaves: Sequence[Leaf]) -> Iterator[Record]:

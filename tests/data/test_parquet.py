@@ -78,7 +78,7 @@ def test_pages_decode_to_what_was_written(tmp_path_factory, table, options):
     path.write_bytes(parquet_bytes(table, **options))
     with (
         mock.patch.object(parquet, "PAGED_BYTES", 0),
-        mock.patch.object(pages, "read_rows", wraps=pages.read_rows) as spy,
+        mock.patch.object(pages, "read_lists", wraps=pages.read_lists) as spy,
     ):
         assert records(path) == table.to_pylist()
     assert spy.called == bool(len(table))
