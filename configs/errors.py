@@ -20,6 +20,10 @@ class RecipeError(TokenloomError, ValueError):
     exit_status = 2
 
 
+class ChangedError(RecipeError):
+    """A name in the store stands for other settings or inputs than the recipe has."""
+
+
 class DataError(RecipeError):
     """The files that the recipe names are missing, malformed or too small."""
 
@@ -30,6 +34,13 @@ class VanishedError(TokenloomError):
 
 class DamagedError(TokenloomError):
     """An object in the store is not what was written."""
+
+
+class ShardsFailed(TokenloomError):
+    """The arguments are the message and the shards' numbers."""
+
+    def __str__(self) -> str:
+        return self.args[0]
 
 
 @contextmanager

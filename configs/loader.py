@@ -11,9 +11,9 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from tokenloom.configs.errors import RecipeError
-from tokenloom.configs.messages import explain, suggestion
+from tokenloom.configs.messages import explain, keys_at, suggestion, unknown_key
 from tokenloom.configs.recipes import BUNDLED
-from tokenloom.configs.schema import Recipe
+from tokenloom.configs.schema import STAGES, Recipe
 
 MAX_RECIPE_BYTES = 1_000_000
 
@@ -34,6 +34,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     layers += [_anchor(_override(text), Path.cwd()) for text in overrides]
     merged: Layer = {}
     for layer in layers:
+        _check_nulls(merged, layer)
         merged = _merge(merged, layer)
     home = Path.cwd() if recipe in BUNDLED else Path(recipe).expanduser().absolute().parent
     merged.setdefault("store", _locate(Recipe.model_fields["store"].default, home))
@@ -61,6 +62,11 @@ def _layers(name: str, folder: Path, extended_by: tuple[Path, ...]) -> list[Laye
     home = Path.cwd() if name in BUNDLED else path.parent
     parent = layer.pop("extends", None)
     ancestors = _layers(str(parent), home, (*extended_by, path.resolve())) if parent else []
+    for stage in STAGES:
+        if stage in layer and layer[stage] is None and not any(each.get(stage) is not None for each in ancestors):
+            raise RecipeError(
+                f"{path}: `{stage}` is empty. Write `{stage}: {{}}` for its defaults, or remove the line."
+            )
     return [*ancestors, _anchor(layer, home)]
 
 
@@ -81,12 +87,29 @@ def _override(text: str) -> Layer:
     key = key.strip()
     if not equals or not all(key.split(".")):
         raise RecipeError(f"--set {text} has no key and value. Write it as --set dotted.key=value.")
+    if not raw.strip():
+        raise RecipeError(f"--set {text} has no value. Give one, or write {key}=null to remove the key.")
     # Names and paths are taken as typed, since YAML would read `*.jsonl` as an alias and `1.10` as 1.1.
     as_typed = key.rpartition(".")[2] in ("name", "store", "files", "load") and not raw.startswith(("[", "'", '"'))
     value: Any = raw if as_typed and raw != "null" else _parse(raw, f"--set {text}")
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
+
+
+def _check_nulls(base: Any, over: Layer, path: tuple[str, ...] = ()) -> None:
+    """A null with a misspelt key would silently remove nothing."""
+    inherited = base if isinstance(base, dict) else {}
+    for key, value in over.items():
+        dotted = ".".join((*path, str(key)))
+        if isinstance(value, dict):
+            _check_nulls(inherited.get(key), value, (*path, str(key)))
+        elif value is not None or key in inherited:
+            continue
+        elif path[-1:] in (("sources",), ("sets",)):
+            raise RecipeError(f"{dotted} is null, but there is none to remove.{suggestion(str(key), inherited)}")
+        elif key not in keys_at(path):
+            raise RecipeError(unknown_key((*path, str(key))))
 
 
 def _merge(base: Any, over: Layer, block: str = "") -> Layer:
@@ -97,7 +120,11 @@ def _merge(base: Any, over: Layer, block: str = "") -> Layer:
         if value is None:
             merged.pop(key, None)
         else:
-            merged[key] = _merge(merged.get(key), value, key) if isinstance(value, dict) else value
+            merged[key] = (
+                _merge(merged.get(key), value, "dataset" if block == "sets" else key)
+                if isinstance(value, dict)
+                else value
+            )
     return merged
 
 
@@ -116,6 +143,8 @@ def _anchor_value(key: Any, value: Any, folder: Path) -> Any:
             return _locate(value, Path(glob.escape(str(folder))))
         case "store", str() | int() if value:
             return _locate(str(value), folder)
+        case "function", str() if ".py:" in value:
+            return _locate(value, folder)
         case "load", str() if value.endswith(".json") or os.path.exists(_locate(value, folder)):
             return _locate(value, folder)
     return value

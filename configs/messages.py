@@ -31,18 +31,22 @@ def _line(problem: ErrorDetails) -> str:
     key = ".".join(path) or "The recipe"
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if problem["type"] == "extra_forbidden":
-        known = _keys_at(path[:-1])
-        return f"{key} is not a recipe key.{suggestion(path[-1], known)} The keys there are {', '.join(known)}."
+        return unknown_key(path)
     if problem["type"] == "missing":
         return f"{key} is missing. Add it."
     if problem["type"] in ("model_type", "dict_type"):
-        message = f"should be a block of keys ({', '.join(_keys_at(path))})"
+        message = f"should be a block of keys ({', '.join(keys_at(path))})"
     elif isinstance(problem["input"], dict) or key == "store":  # a store's URL may hold a secret
         return f"{key} {message}."
     return f"{key} is {reprlib.repr(problem['input'])}, but {message[0].lower()}{message[1:]}."
 
 
-def _keys_at(path: Sequence[str]) -> list[str]:
+def unknown_key(path: Sequence[str]) -> str:
+    known = keys_at(path[:-1])
+    return f"{'.'.join(path)} is not a recipe key.{suggestion(path[-1], known)} The keys there are {', '.join(known)}."
+
+
+def keys_at(path: Sequence[str]) -> list[str]:
     block: type[Block] = Recipe
     for part in path:
         if part in block.model_fields:  # any other part is a source's name

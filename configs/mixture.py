@@ -6,9 +6,50 @@ from pydantic import Field, model_validator
 
 from tokenloom.configs.blocks import Block, DatasetBlock, Operational
 from tokenloom.configs.quotas import token_quotas
-from tokenloom.configs.values import Address, Count, Holdout, Location, Name, Rate, Share, Whole
+from tokenloom.configs.values import (
+    Address,
+    Count,
+    FunctionName,
+    Holdout,
+    Labels,
+    Location,
+    Name,
+    Rate,
+    Score,
+    Share,
+    Whole,
+)
 
 MAX_SHARDS = 100_000  # their five-digit names sort in order
+
+
+class FiltersBlock(Block):
+    """Each filter judges a text, or one file of a repository, unless it says otherwise."""
+
+    license_types: Labels | None = None
+    """Keep these values of `license_type`, in any letter case."""
+    languages: Labels | None = None
+    """Keep these values of `language`, in any letter case."""
+    drop_vendored: bool = False
+    """Drop what has `is_vendor` set."""
+    min_score: Score | None = None
+    """Keep what has this `score` or more."""
+    min_chars: Count | None = None
+    max_chars: Count | None = None
+    max_repository_tokens: Count | None = None
+    """Keep a repository's files, in order, as long as each fits within this many tokens in all."""
+    drop_repeated_paths: bool = True
+    """Keep only the first file of each path in a repository."""
+    drop_duplicates: bool = False
+    """Keep only the first of the source's equal documents. Repositories are compared without their names."""
+    function: Annotated[FunctionName | None, Operational] = None
+    """Your own filter. It is given a dict of fields, and returns whether to keep the text or file."""
+
+    @model_validator(mode="after")
+    def _some_size_passes(self) -> Self:
+        if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
+            raise ValueError("has `min_chars` above `max_chars`, which keeps nothing. Change one")
+        return self
 
 
 class SourceBlock(Block):
@@ -23,12 +64,36 @@ class SourceBlock(Block):
     """The share of a repository's files drawn for fill-in-the-middle."""
     fim_span_chars: Count = 2000
     """The longest fill-in-the-middle span, in characters. About `seq_len` keeps most spans within one row."""
+    epochs: Annotated[Count, Field(le=1000)] = 1
+    """How many times the source may be used to reach its quota. Each repeat is reshuffled."""
+    filters: FiltersBlock = FiltersBlock()
+
+    @property
+    def needs(self) -> tuple[str, ...] | None:
+        """The fields that the filters read, or None for whole records."""
+        filters = self.filters
+        used = {
+            "license_type": filters.license_types,
+            "language": filters.languages,
+            "is_vendor": filters.drop_vendored,
+            "score": filters.min_score is not None,
+        }
+        return None if filters.function else tuple(name for name, wanted in used.items() if wanted)
 
     @model_validator(mode="after")
-    def _fim_needs_files(self) -> Self:
+    def _files_are_there(self) -> Self:
         if self.fim_rate and self.kind != "repository":
             raise ValueError("has a `fim_rate`, which needs `kind: repository`")
+        if self.filters.max_repository_tokens and self.kind != "repository":
+            raise ValueError("has `filters.max_repository_tokens`, which needs `kind: repository`")
         return self
+
+
+class DecontaminateBlock(Block):
+    sets: Annotated[dict[Name, DatasetBlock], Field(min_length=1)]
+    """Evaluation sets by name. Every text field of their records counts."""
+    words: Annotated[Count, Field(ge=3, le=100)] = 13
+    """A text or file is dropped if it shares this many words in a row with a set."""
 
 
 class TrainTokenizerBlock(Block):
@@ -67,6 +132,7 @@ class MixtureBlock(Block):
     """How much of a source file one task tokenizes."""
     tokenizer: TokenizerBlock = TokenizerBlock(train=TrainTokenizerBlock())
     sources: Annotated[dict[Name, SourceBlock], Field(min_length=1)]
+    decontaminate: DecontaminateBlock | None = None
     workers: Annotated[Count | None, Operational] = None
     """Worker processes. The default is one for each core."""
     scheduler: Annotated[Address | None, Operational] = None

@@ -65,3 +65,6 @@ Globs = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(_li
 Device = Annotated[str, _shaped(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
 StageOfRun = Annotated[str, _shaped(rf"{_NAME}/(pretrain|sft|rl)", "RUN/STAGE, such as my-coder/pretrain")]
 Address = Annotated[str, _shaped(r"((tcp|tls)://)?[^\s/@]+:\d{1,5}", "an address such as tcp://scheduler:8786")]
+Labels = Annotated[list[Location], Field(min_length=1), BeforeValidator(_listed)]
+Score = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+FunctionName = Annotated[str, _shaped(r"(.+\.py|[\w.]+):\w+", "FILE.py:function or package.module:function")]

@@ -1,24 +1,29 @@
-"""The mixture's flow: tokenizer, units in waves, plan, shards, manifest."""
+"""The mixture's flow: tokenizer, units, plan, shards and surveys, manifest."""
 
 from collections.abc import Mapping, Sequence
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from prefect import flow
 from prefect.futures import PrefectFuture, as_completed
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.configs.errors import DamagedError, ShardsFailed
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.cluster import Processes, local_cluster, worker_count
 from tokenloom.storage.mixtures import MixtureFolder, Plan, shard_name
 from tokenloom.tasks.folders import mixture_folder
 from tokenloom.tasks.mixture import tasks
+from tokenloom.tasks.mixture.inputs import draft, lost_pieces
 from tokenloom.tasks.mixture.plan import shard_count
-from tokenloom.tasks.mixture.streams import FirstPass, draft, lost_pieces
-from tokenloom.tasks.progress import Bar, progress
+from tokenloom.tasks.mixture.streams import FirstPass
+from tokenloom.tasks.mixture.units import UnitJob
+from tokenloom.tasks.progress import progress
 from tokenloom.tasks.stages import attempt
 
 Key = TypeVar("Key")
+
+_CAUSES_SHOWN = 10
 
 
 @flow(flow_run_name="{recipe.mixture_name}-mixture", task_runner=Processes(cluster_class=local_cluster))
@@ -29,45 +34,76 @@ def materialize(recipe: Recipe, shards: list[int] | None = None) -> None:
     with attempt(recipe, "mixture"):
         with draft(folder):
             plan = folder.plan() or _tokenize(folder, mixture)
-        for future in [tasks.tokenize.submit(job) for job in lost_pieces(folder, mixture, plan)]:
-            future.result()
-        every = set(range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows)))
-        _assemble(folder, sorted(set(shards or every - folder.built_shards())))
-        if folder.built_shards() >= every:
-            tasks.manifest.submit(folder).result()
+        missing = set(range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows))) - folder.built_shards()
+        numbers = sorted(set(shards or missing))
+        _restore(lost_pieces(folder, mixture, plan, numbers))
+        finishes, manifest = missing <= set(numbers), folder.manifest()
+        surveys = {
+            name: tasks.survey.submit(folder, name, source.filters.drop_duplicates)
+            for name, source in mixture.sources.items()
+            if finishes and not manifest
+        }
+        _assemble(folder, numbers)
+        if finishes:
+            sources = manifest.sources if manifest else {name: survey.result() for name, survey in surveys.items()}
+            tasks.manifest.submit(folder, sources).result()
 
 
 def _tokenize(folder: MixtureFolder, mixture: MixtureBlock) -> Plan:
-    with progress("tokenize", mixture.total_tokens, "tokens") as bar:
-        if not folder.store.exists(folder.tokenizer_key):
+    """More units start whenever one ends, so that no worker waits for the slowest."""
+    if not folder.store.exists(folder.tokenizer_key):
+        with progress("tokenizer", 1, "made") as bar:
             tasks.tokenizer.submit(folder, mixture).result()
-        first_pass = FirstPass(folder, mixture)
-        failures: dict[str, Exception] = {}
-        while wave := first_pass.next_wave(worker_count(mixture), failures):
+            bar.advance()
+    first_pass, workers = FirstPass(folder, mixture), worker_count(mixture)
+    ended: SimpleQueue[PrefectFuture[int]] = SimpleQueue()
+    keys: dict[PrefectFuture[int], str] = {}
+    failures: dict[str, Exception] = {}
+    wave = first_pass.next_wave(workers, failures)
+    with progress("tokenize", mixture.total_tokens, "tokens", first_pass.covered) as bar:
+        while first_pass.covered < mixture.total_tokens:
+            for job in wave:
+                keys[future := tasks.tokenize.submit(job)] = job.key
+                future.add_done_callback(ended.put)
+            if not keys:
+                raise DamagedError("A piece was deleted during the run. Run again to tokenize it anew.")
+            key = keys.pop(future := ended.get())
+            if error := _failure(future):
+                failures[key] = error
+            wave = first_pass.next_wave(workers, failures)
             bar.advance(first_pass.covered - bar.done)
-            failures |= _gather({tasks.tokenize.submit(job): job.key for job in wave}, bar)
-        bar.advance(first_pass.covered - bar.done)
     return first_pass.freeze_plan()
 
 
+def _restore(jobs: Sequence[UnitJob]) -> None:
+    if failures := _gather({tasks.tokenize.submit(job): job.key for job in jobs}, "tokenize", "units"):
+        raise failures[min(failures)]
+
+
 def _assemble(folder: MixtureFolder, numbers: Sequence[int]) -> None:
-    with progress("assemble", len(numbers), "shards") as bar:
-        failures = _gather({tasks.shard.submit(folder, number): number for number in numbers}, bar)
-    if failures:
-        causes = [f"{shard_name(number)}: {failures[number]}" for number in sorted(failures)]
-        raise TokenloomError(
-            "\n  ".join(
-                [f"{len(failures)} of {len(numbers)} shards failed. Running again builds only those.", *causes[:10]]
-            )
-        )
+    if failures := _gather({tasks.shard.submit(folder, number): number for number in numbers}, "assemble", "shards"):
+        failed = sorted(failures)
+        causes = [f"{shard_name(number)}: {failures[number]}" for number in failed[:_CAUSES_SHOWN]]
+        summary = f"{len(failed)} of {len(numbers)} shards failed: {', '.join(map(str, failed))}."
+        raise ShardsFailed("\n  ".join([summary, *causes]), failed)
 
 
-def _gather(futures: Mapping[PrefectFuture[Any], Key], bar: Bar) -> dict[Key, Exception]:
-    """Wait for every task even if some fail, and return the failures. On the bar a task counts its result, or 1."""
+def _gather(futures: Mapping[PrefectFuture[Any], Key], label: str, unit: str) -> dict[Key, Exception]:
+    """Wait for every task even if some fail, and return the failures."""
     failures = {}
-    for future in as_completed(list(futures)):
-        try:
-            bar.advance(1 if (result := future.result()) is None else result)
-        except Exception as error:
-            failures[futures[future]] = error
+    if futures:
+        with progress(label, len(futures), unit) as bar:
+            for future in as_completed(list(futures)):
+                if error := _failure(future):
+                    failures[futures[future]] = error
+                else:
+                    bar.advance()
     return failures
+
+
+def _failure(future: PrefectFuture[Any]) -> Exception | None:
+    try:
+        future.result()
+    except Exception as error:
+        return error
+    return None

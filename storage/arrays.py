@@ -25,6 +25,23 @@ def to_arrow(values: NDArray[Any]) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
+def strings_to_arrow(texts: Sequence[str]) -> pa.Array:
+    encoded = [text.encode() for text in texts]
+    bounds = bounds_of(np.fromiter(map(len, encoded), np.int64, len(encoded))).astype(np.int32)
+    return pa.StringArray.from_buffers(len(encoded), pa.py_buffer(bounds), pa.py_buffer(b"".join(encoded)))
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """View a column of numbers without nulls. Arrow's own method would import pandas."""
+    return np.from_dlpack(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
+
+
+def runs_of(starts: Indexes, lengths: Indexes) -> Indexes:
+    """The ranges from each start, end to end."""
+    bounds = bounds_of(lengths)
+    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)
+
+
 @dataclass(frozen=True)
 class Ragged:
     """Sequences end to end. Number i is `values[bounds[i]:bounds[i + 1]]`."""
@@ -49,7 +66,7 @@ class Ragged:
     @classmethod
     def from_arrow(cls, column: pa.ChunkedArray) -> "Ragged":
         lists = column.combine_chunks()
-        return cls(lists.flatten().to_numpy(), bounds_of(lists.value_lengths().to_numpy()))
+        return cls(to_numpy(lists.flatten()), bounds_of(to_numpy(lists.value_lengths())))
 
     def to_arrow(self) -> pa.ListArray:
         return pa.ListArray.from_arrays(to_arrow(self.bounds.astype(np.int32)), to_arrow(self.values))

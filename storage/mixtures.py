@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ import pyarrow.parquet as pq
 import xxhash
 
 from tokenloom.configs.errors import DamagedError, TokenloomError
-from tokenloom.storage.arrays import IDS, Indexes, Ragged, to_arrow
-from tokenloom.storage.records import read_record, read_table, versioned, write_record
+from tokenloom.storage.arrays import IDS, Indexes, Ragged, bounds_of, strings_to_arrow, to_arrow, to_numpy
+from tokenloom.storage.records import read_record, read_table, versioned, write_record, write_table
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Stamp, Store
 
@@ -48,16 +49,36 @@ class Part:
     """A piece in a stream, with the unit from which it can be made again."""
 
     key: str
-    tokens: int
+    token_digest: str
     unit: Unit
 
 
 @dataclass(frozen=True)
+class Extents:
+    """Runs of whole documents: each has `tokens` ids, from `start` in the stream's part number `part`."""
+
+    part: Indexes
+    start: Indexes
+    tokens: Indexes
+
+    @cached_property
+    def offsets(self) -> Indexes:
+        """Where each starts in the stream, and then where the last one ends."""
+        return 1 + bounds_of(self.tokens)
+
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(np.stack([self.part, self.start, self.tokens]).data)
+
+
+@dataclass(frozen=True)
 class Stream:
-    """A source's stream is one end-of-text id and then its parts."""
+    """A source's stream is one end-of-text id and then its extents, which are stored under the digest `extents`."""
 
     quota: int
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...] = ()
+    extents: str = ""
+    distinct_tokens: int = 0
+    """The tokens of its first epoch."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +139,12 @@ class SourceSummary:
     held_out_documents: int
     skipped: dict[str, int]
     validation: Stamp
+    epochs: float
+    languages: dict[str, int]
+    """Tokens by language. The empty name stands for texts and files that give none."""
+    licenses: dict[str, int]
+    fim_spans: int
+    fim_spans_in_one_row: int
 
 
 @dataclass(frozen=True)
@@ -166,6 +193,17 @@ class MixtureFolder(StageFolder):
     def plan_key(self) -> str:
         return self.key("plan.json")
 
+    @property
+    def ngrams_key(self) -> str:
+        return self.key("ngrams.parquet")
+
+    @property
+    def report_key(self) -> str:
+        return self.key("report.md")
+
+    def extents_key(self, digest: str) -> str:
+        return self.key(f"extents/{digest}.parquet")
+
     def shard_key(self, number: int) -> str:
         return self.key(f"shards/{shard_name(number)}.parquet")
 
@@ -185,6 +223,18 @@ class MixtureFolder(StageFolder):
         if plan := self.plan():
             return plan
         raise DamagedError(f"{self.store.location(self.plan_key)} vanished during the run. Run again.")
+
+    def write_extents(self, extents: Extents) -> str:
+        columns = [to_arrow(column) for column in (extents.part, extents.start, extents.tokens)]
+        write_table(self.store, self.extents_key(extents.digest()), pa.table(columns, ["part", "start", "tokens"]))
+        return extents.digest()
+
+    def extents(self, digest: str) -> Extents:
+        key = self.extents_key(digest)
+        extents = Extents(*map(to_numpy, read_table(self.store, key).columns))
+        if extents.digest() != digest:
+            raise DamagedError(f"{self.store.location(key)} does not match its recorded digest.")
+        return extents
 
     def manifest(self) -> Manifest | None:
         return read_record(self.store, self.marker, Manifest)
@@ -213,7 +263,7 @@ class MixtureFolder(StageFolder):
                 f"The shard came out with other tokens than {self.store.location(self.receipt_key(number))} records, "
                 "so it was not stored. Build the mixture anew: `tokenloom run` with --restart mixture."
             )
-        source = pa.array(rows.names, pa.string()).take(to_arrow(rows.source))
+        source = strings_to_arrow(rows.names).take(to_arrow(rows.source))
         table = pa.table([source, to_arrow(rows.offset), rows.ids.to_arrow()], schema=SHARD_SCHEMA)
         with self.store.staged() as local:
             pq.write_table(
@@ -236,4 +286,4 @@ class MixtureFolder(StageFolder):
         table = read_table(self.store, self.shard_key(shard.number), shard.file)
         names = list(shard.tokens)
         source = np.array([names.index(name) for name in table["source"].to_pylist()], np.int64)
-        return Rows(names, source, table["offset"].to_numpy(), Ragged.from_arrow(table["input_ids"]))
+        return Rows(names, source, to_numpy(table["offset"]), Ragged.from_arrow(table["input_ids"]))

@@ -1,20 +1,28 @@
-"""A piece: one unit's tokens in small compressed frames, with the tables of its documents."""
+"""A piece: one unit's tokens in small compressed frames, with tables that say where each came from."""
 
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from tokenloom.configs.errors import DamagedError
-from tokenloom.storage.arrays import Ids, Indexes, Ragged, bounds_of, to_arrow
+from tokenloom.storage.arrays import Ids, Indexes, bounds_of, to_arrow
 from tokenloom.storage.records import read_record, read_table, write_record, write_table
 from tokenloom.storage.store import Stamp, Store
+
+TOKENS = "tokens.bin"
+FRAMES = "frames.parquet"
+DOCUMENTS = "documents.parquet"
+FILES = "files.parquet"
+SPANS = "spans.parquet"
+HELD_OUT = "held-out.parquet"
 
 FRAME_TOKENS = 16384
 
@@ -26,19 +34,9 @@ class Piece:
     key: str
     file: str
     tokens: int
-    documents: int
-    held_out_documents: int
+    token_digest: str
     skipped: dict[str, int]
     files: dict[str, Stamp]
-
-
-@dataclass(frozen=True)
-class Documents:
-    """Encoded documents, each with its name (a repository, URL or id) and its record's position in the file."""
-
-    ids: Ragged
-    names: Sequence[str]
-    positions: Sequence[int]
 
 
 def _key(piece_key: str, name: str) -> str:
@@ -60,32 +58,45 @@ def read_piece_table(store: Store, piece: Piece, name: str) -> pa.Table:
         return read_table(store, _key(piece.key, name), piece.files[name])
 
 
+def whole_pieces(store: Store) -> set[str]:
+    """The keys of the pieces that have their tokens. `clean` leaves a piece only its tables."""
+    keys = set(store.keys("pieces"))
+    return {
+        piece for key in keys if f"{(piece := key.partition('/')[0])}/piece.json" == key and f"{piece}/{TOKENS}" in keys
+    }
+
+
+def free_tokens(store: Store, key: str) -> None:
+    store.delete(_key(key, TOKENS))
+
+
 def check_piece(store: Store, key: str) -> None:
-    """A piece that is absent is no fault: it is made again when a shard needs it."""
+    """Absent tokens are no fault: they are made again when a shard needs them."""
     if piece := find_piece(store, key):
         with _mendable(store, key):
             for name, stamp in piece.files.items():
-                store.read_checked(_key(key, name), stamp)
+                if name != TOKENS or store.exists(_key(key, name)):
+                    store.read_checked(_key(key, name), stamp)
 
 
-class PieceWriter:
-    """Takes documents in batches and keeps only a frame's worth of tokens in memory."""
+class TokenWriter:
+    """Takes ids in batches, and keeps less than a frame of them in memory."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.skipped: Counter[str] = Counter()
+        self.tokens = 0
         self._file = file
+        self._digest = xxhash.xxh3_128()
         self._pending: Ids = np.empty(0, np.int32)
         self._frames: list[tuple[int, int, int]] = []
-        self._names: list[str] = []
-        self._positions: list[int] = []
-        self._lengths: list[int] = []
-        self.held_out = Documents(Ragged.of([]), [], [])
 
-    def add(self, documents: Documents) -> None:
-        self._names += documents.names
-        self._positions += documents.positions
-        self._lengths += documents.ids.lengths.tolist()
-        ids = np.concatenate([self._pending, documents.ids.values])
+    @property
+    def digest(self) -> str:
+        return self._digest.hexdigest()
+
+    def add(self, ids: Ids) -> None:
+        self.tokens += len(ids)
+        self._digest.update(ids.data)
+        ids = np.concatenate([self._pending, ids])
         whole = len(ids) - len(ids) % FRAME_TOKENS
         for frame in ids[:whole].reshape(-1, FRAME_TOKENS):
             self._write_frame(frame)
@@ -99,41 +110,36 @@ class PieceWriter:
         self._file.write(frame)
         self._frames.append((len(frame), planes, zlib.crc32(frame)))
 
-    def finish(self) -> dict[str, pa.Table]:
-        """Write the last frame, and return the piece's tables by file name."""
+    def finish(self) -> pa.Table:
+        """Write the last frame, and return the table of frames."""
         if len(self._pending):
             self._write_frame(self._pending)
+        self._file.flush()
         frames = np.array(self._frames, np.int64).reshape(-1, 3)
-        held = self.held_out
-        return {
-            "frames.parquet": pa.table([to_arrow(column) for column in frames.T], ["bytes", "planes", "crc32"]),
-            "documents.parquet": _origins(self._names, self._positions).append_column(
-                "tokens", to_arrow(np.array(self._lengths, np.int64))
-            ),
-            "held-out.parquet": _origins(held.names, held.positions).append_column("input_ids", held.ids.to_arrow()),
-        }
-
-    @property
-    def tokens(self) -> int:
-        return sum(self._lengths)
+        return pa.table([to_arrow(column) for column in frames.T], ["bytes", "planes", "crc32"])
 
 
-def _origins(names: Sequence[str], positions: Sequence[int]) -> pa.Table:
-    return pa.table([pa.array(names, pa.string()), to_arrow(np.array(positions, np.int64))], ["name", "position"])
+@dataclass
+class PieceWriter:
+    """Fill `ids`, and then call `commit`. Without that nothing is stored."""
+
+    store: Store
+    local: Path
+    ids: TokenWriter
+
+    def commit(self, key: str, source_file: str, tables: Mapping[str, pa.Table], skipped: Mapping[str, int]) -> Piece:
+        tables = {FRAMES: self.ids.finish(), **tables}
+        stamps = {name: write_table(self.store, _key(key, name), table) for name, table in tables.items()}
+        stamps[TOKENS] = self.store.commit(self.local, _key(key, TOKENS))
+        piece = Piece(key, source_file, self.ids.tokens, self.ids.digest, dict(skipped), stamps)
+        write_record(self.store, _key(key, "piece.json"), piece)
+        return piece
 
 
 @contextmanager
-def write_piece(store: Store, key: str, source_file: str) -> Iterator[PieceWriter]:
-    """Store what is added to the writer as a piece, unless the block raises."""
-    with store.staged() as local:
-        with local.open("wb") as file:
-            writer = PieceWriter(file)
-            yield writer
-            tables = writer.finish()
-        stamps = {"tokens.bin": store.commit(local, _key(key, "tokens.bin"))}
-    stamps |= {name: write_table(store, _key(key, name), table) for name, table in tables.items()}
-    counts = (writer.tokens, len(tables["documents.parquet"]), len(tables["held-out.parquet"]))
-    write_record(store, _key(key, "piece.json"), Piece(key, source_file, *counts, dict(writer.skipped), stamps))
+def piece_writer(store: Store) -> Iterator[PieceWriter]:
+    with store.staged() as local, local.open("wb") as file:
+        yield PieceWriter(store, local, TokenWriter(file))
 
 
 @dataclass(frozen=True)
@@ -147,9 +153,12 @@ class _Frames:
 def read_tokens(store: Store, ranges: Sequence[tuple[str, int, int]]) -> list[Ids]:
     """Read (piece key, start, end) token ranges, fetching only the frames that they touch."""
     wanted = [(key, _frames(store, key), start // FRAME_TOKENS, -(-end // FRAME_TOKENS)) for key, start, end in ranges]
-    blobs = store.read_ranges(
-        [(_key(key, "tokens.bin"), int(at.bounds[first]), int(at.bounds[stop])) for key, at, first, stop in wanted]
-    )
+    try:
+        blobs = store.read_ranges(
+            [(_key(key, TOKENS), int(at.bounds[first]), int(at.bounds[stop])) for key, at, first, stop in wanted]
+        )
+    except FileNotFoundError as error:
+        raise DamagedError(f"A piece was deleted during the run ({error}). Run again to tokenize it anew.") from None
     found = []
     for (key, frames, first, stop), (_, start, end), blob in zip(wanted, ranges, blobs, strict=True):
         with _mendable(store, key):
@@ -161,7 +170,7 @@ def read_tokens(store: Store, ranges: Sequence[tuple[str, int, int]]) -> list[Id
 @lru_cache(maxsize=2048)
 def _frames(store: Store, key: str) -> _Frames:
     piece = read_piece(store, key)
-    columns = read_piece_table(store, piece, "frames.parquet").to_pydict()
+    columns = read_piece_table(store, piece, FRAMES).to_pydict()
     return _Frames(piece.tokens, bounds_of(columns["bytes"]), columns["planes"], columns["crc32"])
 
 

@@ -1,6 +1,7 @@
 """Format versions: dataclasses as JSON, Arrow tables as Parquet, and fingerprints of both kinds of input."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -59,9 +60,23 @@ def versioned(schema: pa.Schema) -> pa.Schema:
 
 
 def write_table(store: Store, key: str, table: pa.Table) -> Stamp:
+    return write_tables(store, key, table.schema, [table])
+
+
+def write_tables(store: Store, key: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> Stamp:
+    """One Parquet file from tables that need not be in memory together."""
     with store.staged() as local:
-        pq.write_table(table.cast(versioned(table.schema)), local, compression="zstd", write_page_checksum=True)
+        with pq.ParquetWriter(local, versioned(schema), compression="zstd", write_page_checksum=True) as writer:
+            for table in tables:
+                writer.write_table(table)
         return store.commit(local, key)
+
+
+def create_table(store: Store, key: str, table: pa.Table) -> None:
+    """Store the table unless one is there."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table.cast(versioned(table.schema)), sink, compression="zstd", write_page_checksum=True)
+    store.create(key, sink.getvalue().to_pybytes())
 
 
 def read_table(store: Store, key: str, stamp: Stamp | None = None) -> pa.Table:

@@ -1,9 +1,12 @@
 """Binds a stage's name to its settings and inputs, and refuses the name for any others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import RecipeError
+from tokenloom.configs.errors import ChangedError, DataError
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import changed_settings, stage_settings
@@ -12,66 +15,123 @@ from tokenloom.storage.stages import Binding, Input
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.folders import mixture_folder, stage_folder, start_folder
+from tokenloom.tasks.mixture.functions import UserFunction
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class _Named:
+    """An input as the recipe names it. `digest` gives None if it is not there to look at."""
+
+    location: str
+    digest: Callable[[], str | None]
+    is_frozen: bool = False
+    """The store holds what it was, so it is looked at again only at another location."""
+
+
+def binding_of(recipe: Recipe, stage: str) -> Binding:
+    inputs = {key: Input(named.location, named.digest() or "") for key, named in _inputs(recipe, stage)}
+    return Binding(stage_settings(recipe, stage), inputs)
 
 
 def bind(recipe: Recipe, stage: str) -> None:
     folder = stage_folder(recipe, stage)
     if not folder.binding():
-        folder.bind(Binding(stage_settings(recipe, stage), dict(_inputs(recipe, stage, {}))))
+        folder.bind(binding_of(recipe, stage))
     check_binding(recipe, stage)
 
 
 def check_binding(recipe: Recipe, stage: str, inputs: bool = True) -> None:
-    """Raise if the stage's folder was made otherwise. A model or mixture that is not finished is not compared yet."""
-    folder = stage_folder(recipe, stage)
-    if not (stored := folder.binding()):
-        return
-    changes = changed_settings(recipe, stage, stored.settings)
+    """Raise if the stage's folder was made otherwise."""
+    if stored := stage_folder(recipe, stage).binding():
+        compare_binding(recipe, stage, stored, inputs)
+
+
+def compare_binding(recipe: Recipe, stage: str, stored: Binding, inputs: bool = True) -> None:
+    now, was = dict(_inputs(recipe, stage)), stored.inputs
+    changes = [f"{key}: stored {before.location}, now absent" for key, before in was.items() if key not in now]
+    changes += [f"{key}: stored absent, now {named.location}" for key, named in now.items() if key not in was]
+    changes = changes or changed_settings(recipe, stage, stored.settings)
     if inputs and not changes:
-        for key, now in _inputs(recipe, stage, stored.inputs):
-            if (before := stored.inputs.get(key)) is None or before.digest != now.digest:
-                was = f" (it was {before.location})" if before and before.location != now.location else ""
-                changes.append(f"{key}: {now.location} is not what this stage was made from{was}")
+        changes = list(_changed_inputs(now, was))
     if changes:
-        start = recipe.start_of(stage) if stage != "mixture" else None
-        rename = (
-            "give `mixture.name` another name"
-            if stage == "mixture"
-            else "give the recipe another `name`" + (f", with `{stage}.from: {'/'.join(start)}`" if start else "")
-        )
-        raise RecipeError(
-            "\n  ".join([f"{folder.location} was made with other settings:", *changes])
-            + f"\nNothing was changed. Either {rename}, or use `tokenloom run` with --restart {stage}, "
-            "which sets this stage and those after it aside."
+        raise ChangedError(
+            "\n  ".join([f"{stage_folder(recipe, stage).location} was made with other settings:", *changes])
+            + f"\nNothing was changed. Either {_renaming(recipe, stage)}, or use `tokenloom run` with --restart "
+            f"{stage}, which sets this stage and those after it aside."
         )
 
 
-def _inputs(recipe: Recipe, stage: str, stored: dict[str, Input]) -> Iterator[tuple[str, Input]]:
+def _changed_inputs(now: dict[str, _Named], stored: dict[str, Input]) -> Iterator[str]:
+    for key, named in now.items():
+        before = stored[key]
+        if (moved := before.location != named.location) or not named.is_frozen:
+            digest = named.digest()
+            if moved if digest is None else digest != before.digest:
+                was = f" (it was {before.location})" if moved else ""
+                yield f"{key}: {named.location} is not what this stage was made from{was}"
+
+
+def _renaming(recipe: Recipe, stage: str) -> str:
+    if stage == "mixture":
+        if recipe.mixture and not recipe.mixture.name:
+            return "give the recipe another `name`"
+        return "give `mixture.name` another name" + (", and the recipe another `name`" if recipe.pretrain else "")
+    keep = []
+    if start := recipe.start_of(stage):
+        keep.append(f"`{stage}.from: {'/'.join(start)}`")
+    if stage == "pretrain":
+        keep.append(f"`mixture.name: {recipe.mixture_name}`")
+    elif earlier := recipe.stages[: recipe.stages.index(stage)]:
+        keep += [f"`{each}: null`" for each in earlier]
+    return f"give the recipe another `name`, with {', '.join(keep)}"
+
+
+def _inputs(recipe: Recipe, stage: str) -> Iterator[tuple[str, _Named]]:
     block = getattr(recipe, stage)
     if stage == "mixture":
-        yield from _mixture_inputs(block, stored)
+        yield from _mixture_inputs(block)
         return
-    if (start := start_folder(recipe, stage)) and (model := start.model()):
-        yield f"{stage}.from", Input(start.folder, model.digest)
-    if stage != "pretrain":
-        yield f"{stage}.dataset", Input(_location(block.dataset), DatasetFactory.create_dataset(block).digest())
-    elif manifest := (mixture := mixture_folder(recipe)).manifest():
-        yield "mixture", Input(mixture.folder, manifest.digest)
+    if start := start_folder(recipe, stage):
+        yield f"{stage}.from", _Named(start.folder, partial(_digest_of, start.model))
+    if stage == "pretrain":
+        mixture = mixture_folder(recipe)
+        yield "mixture", _Named(mixture.folder, partial(_digest_of, mixture.manifest))
+    else:
+        yield (
+            f"{stage}.dataset",
+            _Named(_location(block.dataset), lambda: DatasetFactory.create_dataset(block).digest()),
+        )
 
 
-def _mixture_inputs(mixture: MixtureBlock, stored: dict[str, Input]) -> Iterator[tuple[str, Input]]:
-    """A mixture freezes its inputs, so one is looked at again only if the recipe now gives it another location."""
-
-    def moved(key: str, location: str) -> bool:
-        return key not in stored or stored[key].location != location
-
-    if (load := mixture.tokenizer.load) and moved(key := "mixture.tokenizer.load", load):
-        yield key, Input(load, Stamp.of_bytes(load_tokenizer(load)).sha256)
+def _mixture_inputs(mixture: MixtureBlock) -> Iterator[tuple[str, _Named]]:
+    if load := mixture.tokenizer.load:
+        yield "mixture.tokenizer.load", _Named(load, lambda: Stamp.of_bytes(load_tokenizer(load)).sha256, True)
+    datasets = {f"mixture.sources.{name}.dataset": source.dataset for name, source in mixture.sources.items()}
+    if mixture.decontaminate:
+        datasets |= {f"mixture.decontaminate.sets.{name}": each for name, each in mixture.decontaminate.sets.items()}
+    for key, dataset in datasets.items():
+        yield key, _Named(_location(dataset), partial(_listing_digest, dataset), True)
     for name, source in mixture.sources.items():
-        if moved(key := f"mixture.sources.{name}.dataset", location := _location(source.dataset)):
-            files = DatasetFactory.create_dataset(source).files()
-            yield key, Input(location, fingerprint([(file.name, file.size) for file in files]))
+        if function := source.filters.function:
+            yield f"mixture.sources.{name}.filters.function", _Named(function, partial(_function_digest, function))
+
+
+def _digest_of(read_marker: Callable[[], Any]) -> str | None:
+    return marker.digest if (marker := read_marker()) else None
+
+
+def _listing_digest(dataset: DatasetBlock) -> str:
+    files = DatasetFactory.create_dataset({"mode": "pretrain", "dataset": dataset}).files()
+    return fingerprint([(file.name, file.size) for file in files])
+
+
+def _function_digest(spec: str) -> str | None:
+    """A machine that only trains on the mixture need not have its filter."""
+    try:
+        return UserFunction.read(spec).digest
+    except DataError:
+        return None
 
 
 def _location(dataset: DatasetBlock) -> str:

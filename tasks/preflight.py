@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from tokenloom.configs.errors import DataError, RecipeError, blaming
+from tokenloom.configs.errors import RecipeError, blaming
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.store import Store
 from tokenloom.tasks.bindings import check_binding
-from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.folders import mixture_folder
+from tokenloom.tasks.mixture.ngrams import Ngrams
 from tokenloom.tasks.mixture.plan import shard_count
+from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.readiness import check_training
 from tokenloom.tasks.stages import dependants, is_done
@@ -52,7 +53,9 @@ def _check_mixture(recipe: Recipe, frozen: bool) -> None:
         return
     if recipe.mixture.tokenizer.load:
         load_tokenizer(recipe.mixture.tokenizer.load)
-    for name, source in recipe.mixture.sources.items():
+    if recipe.mixture.decontaminate:
+        Ngrams.of(recipe.mixture.decontaminate)
+    for name in recipe.mixture.sources:
+        source = Source.of(recipe.mixture, name)
         with blaming(f"mixture.sources.{name}"):
-            if next(iter(DatasetFactory.create_dataset(source)), None) is None:
-                raise DataError("its files hold no record. Name other files.")
+            source.check_first_record()

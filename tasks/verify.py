@@ -65,7 +65,10 @@ def _mixture_checks(folder: MixtureFolder, arguments: str) -> Iterator[Check]:
         for name, source in manifest.sources.items():
             remedy = f"Delete {store.location(folder.marker)}, and run: tokenloom materialize {arguments}"
             yield Check(partial(store.read_checked, folder.validation_key(name), source.validation), remedy)
+    if folder.store.exists(folder.ngrams_key):
+        yield Check(partial(read_table, store, folder.ngrams_key), "Delete it, to have the evaluation sets read anew.")
     for stream in plan.streams.values():
+        yield Check(partial(folder.extents, stream.extents), anew)
         yield from (Check(partial(check_piece, store, part.key)) for part in stream.parts)
 
 

@@ -21,11 +21,13 @@ import pyarrow.parquet as pq
 
 from tokenloom import load_recipe
 from tokenloom.tasks.folders import mixture_folder
+from tokenloom.tasks.mixture.inputs import draft, freeze_tokenizer, lost_pieces
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.mixture.plan import shard_count
 from tokenloom.tasks.mixture.shards import build_shard
-from tokenloom.tasks.mixture.sources import tokenize_unit
-from tokenloom.tasks.mixture.streams import FirstPass, draft, freeze_tokenizer
+from tokenloom.tasks.mixture.streams import FirstPass
+from tokenloom.tasks.mixture.survey import survey_source
+from tokenloom.tasks.mixture.units import tokenize_unit
 from tokenloom.tasks.processes import Child
 from tokenloom.tasks.stages import attempt
 
@@ -112,9 +114,14 @@ def build_mixture(recipe, wave=1):
             for job in reversed(jobs):
                 tokenize_unit(job)
         plan = first_pass.freeze_plan()
-        for number in range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows)):
+        numbers = range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows))
+        for job in lost_pieces(folder, recipe.mixture, plan, numbers):
+            tokenize_unit(job)
+        for number in numbers:
             build_shard(folder, plan, number)
-        write_manifest(folder, plan)
+        sources = recipe.mixture.sources.items()
+        surveys = {name: survey_source(folder, plan, name, each.filters.drop_duplicates) for name, each in sources}
+        write_manifest(folder, plan, surveys)
     return folder
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.configs.errors import RecipeError, ShardsFailed, TokenloomError
 
 if TYPE_CHECKING:
     from tokenloom.configs.schema import Recipe
@@ -18,10 +18,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_SHARDS_NAMED = 50
+
 RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or quickstart, nanocoder or minicoder.")
 ]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _load(recipe: str, overrides: list[str] | None) -> "Recipe":
@@ -41,13 +44,24 @@ def _work(
     stage: str | None,
     restart: str | None = None,
     shards: list[int] | None = None,
+    relisted: list[str] | None = None,
 ) -> None:
     from tokenloom import pipeline
     from tokenloom.reports.summary import print_summary
+    from tokenloom.reports.text import program
+    from tokenloom.tasks.relist import relist
 
     loaded = _load(recipe, overrides)
-    if not pipeline.run(loaded, stage, restart, shards or ()):
-        print("Nothing to do: the store already has all of it.")
+    if relisted:
+        relist(loaded, relisted)
+    try:
+        if not pipeline.run(loaded, stage, restart, shards or ()):
+            print("Nothing to do: the store already has all of it.")
+    except ShardsFailed as error:
+        flags = " ".join(f"--shard {number}" for number in error.args[1])
+        every = len(error.args[1]) > _SHARDS_NAMED  # without flags it builds what is missing
+        command = f"{program()} materialize {_arguments(recipe, overrides)} {'' if every else flags}"
+        raise TokenloomError(f"{error}\nThe other shards are kept. Rebuild these with: {command.strip()}") from None
     print_summary(loaded, [stage] if stage else loaded.stages, _arguments(recipe, overrides))
 
 
@@ -67,9 +81,16 @@ def materialize(
     overrides: Overrides = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Worker processes.")] = None,
     shard: Annotated[list[int] | None, typer.Option(metavar="N", help="Rebuild only this shard.")] = None,
+    relist: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="List its files anew first.")] = None,
 ) -> None:
     """Build the mixture's shards."""
-    _work(recipe, [*(overrides or ()), *([f"mixture.workers={workers}"] if workers else [])], "mixture", shards=shard)
+    _work(
+        recipe,
+        [*(overrides or ()), *([f"mixture.workers={workers}"] if workers else [])],
+        "mixture",
+        shards=shard,
+        relisted=relist,
+    )
 
 
 @app.command()
@@ -102,7 +123,7 @@ def plan(recipe: RecipeName, overrides: Overrides = None) -> None:
 def status(
     recipe: RecipeName,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what is done, missing or failed, and the command that continues it."""
     from tokenloom.reports.status import print_status
@@ -116,6 +137,63 @@ def verify(recipe: RecipeName, overrides: Overrides = None) -> None:
     from tokenloom.reports.status import print_verification
 
     print_verification(_load(recipe, overrides), _arguments(recipe, overrides))
+
+
+@app.command()
+def trace(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    step: Annotated[int | None, typer.Option(min=0, metavar="N", help="A pretraining step, from 0.")] = None,
+    row: Annotated[int | None, typer.Option(min=0, metavar="N", help="A row of the mixture, from 0.")] = None,
+    document: Annotated[str | None, typer.Option(metavar="NAME", help="A repository, URL or id.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the documents behind a step or a row, or the rows that hold a document."""
+    from tokenloom.reports.trace import print_document, print_rows
+
+    match step, row, document:
+        case (int(number), None, None) | (None, int(number), None):
+            print_rows(_load(recipe, overrides), number, step is not None, as_json)
+        case None, None, str(name):
+            print_document(_load(recipe, overrides), name, as_json)
+        case _:
+            raise RecipeError("Give exactly one of --step N, --row N and --document NAME.")
+
+
+@app.command()
+def preview(
+    recipe: RecipeName,
+    stage: Annotated[str, typer.Argument(help="mixture, pretrain, sft or rl.")],
+    overrides: Overrides = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many examples.")] = 4,
+    as_json: AsJson = False,
+) -> None:
+    """Show a stage's first examples as the model gets them, with the supervised text marked."""
+    from tokenloom.reports.preview import print_preview
+
+    print_preview(_load(recipe, overrides), "mixture" if stage == "materialize" else stage, limit, as_json)
+
+
+@app.command()
+def clean(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Free the tokenized pieces in the recipe's store, after saying what that costs."""
+    from tokenloom.reports.clean import print_cost
+    from tokenloom.storage.store import Store
+    from tokenloom.tasks import clean as cleaning
+
+    store = Store(_load(recipe, overrides).store)
+    with store.explained("read"):
+        planned = cleaning.plan_cleaning(store)
+    print_cost(store, planned)
+    if planned.pieces and (yes or (sys.stdin.isatty() and typer.confirm("Free them?"))):
+        cleaning.clean(store, planned)
+        print("Freed.")
+    elif planned.pieces:
+        print("Nothing was deleted. Add --yes to free them.")
 
 
 @app.command()

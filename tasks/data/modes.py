@@ -1,8 +1,8 @@
 """The modes: what a record means to pretraining, SFT and RL."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from tokenloom.tasks.data.chat import Conversation, Turn
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
@@ -11,20 +11,36 @@ from tokenloom.tasks.sandbox.suite import Suite
 T = TypeVar("T")
 
 _KINDS: dict[type, str] = {str: "text", list: "a list"}
+_REPOSITORY = "A repository has `repo_path` and `files`, each file with `file_path` and `content`."
 
 
 @dataclass(frozen=True)
 class Text:
     name: str
     text: str
+    fields: Record = field(default_factory=dict, compare=False, repr=False)
+
+
+class File(NamedTuple):
+    path: str
+    content: str | None
+    fields: Record
 
 
 @dataclass(frozen=True)
 class Repository:
-    """`files` holds paths and contents. A content is None where the record's was null."""
-
     name: str
-    files: Sequence[tuple[str, str | None]]
+    records: Sequence[Any]
+    fields: Record = field(default_factory=dict, compare=False, repr=False)
+
+    def files(self) -> Iterator[File]:
+        """Read one at a time, since a repository may hold a gigabyte. A malformed one raises `BadRecord`."""
+        for file in self.records:
+            if file is None:
+                yield File("", None, {})
+            else:
+                path, content = _field(file, "file_path", str, _REPOSITORY), _field(file, "content", str, _REPOSITORY)
+                yield File(path or "", content, file)
 
 
 @dataclass(frozen=True)
@@ -54,26 +70,39 @@ def _required(record: Any, name: str, kind: type[T], layout: str) -> T:
 
 
 class PretrainMode(Dataset[Text | Repository]):
+    """Besides a source's two kinds there is `fields`, which reads any record as a repository of its texts."""
+
     _TEXT = "A source of `kind: text` needs `text`, and one of `kind: repository` needs `repo_path` and `files`."
-    _REPOSITORY = "A repository has `repo_path` and `files`, each file with `file_path` and `content`."
 
     @property
-    def columns(self) -> Sequence[str]:
+    def columns(self) -> Sequence[str] | None:
+        if self.config.needs is None or self.config.kind == "fields":
+            return None
+        labels = dict.fromkeys(("language", "license_type", *self.config.needs))
         if self.config.kind == "repository":
-            return ("repo_path", "files.file_path", "files.content")
-        return ("text", "url", "id")
+            return ("repo_path", *(f"files.{name}" for name in ("file_path", "content", *labels)))
+        return ("text", "url", "id", *labels)
 
     def parse(self, record: Record) -> Text | Repository:
         if self.config.kind == "text":
             name = record.get("url") or record.get("id")
-            return Text("" if name is None else str(name), _field(record, "text", str, self._TEXT) or "")
-        layout = self._REPOSITORY
-        name = _field(record, "repo_path", str, layout) or ""
-        files = [file for file in _field(record, "files", list, layout) or () if file is not None]
-        return Repository(
-            name,
-            [(_field(file, "file_path", str, layout) or "", _field(file, "content", str, layout)) for file in files],
-        )
+            return Text("" if name is None else str(name), _field(record, "text", str, self._TEXT) or "", record)
+        if self.config.kind == "fields":
+            return Repository("", [{"file_path": "", "content": text} for text in _texts_in(record)])
+        name, files = _field(record, "repo_path", str, _REPOSITORY), record.get("files")
+        if isinstance(files, str) or not isinstance(files, Sequence):
+            files = _field(record, "files", list, _REPOSITORY) or ()
+        repository = Repository(name or "", files, record)
+        next(repository.files(), None)  # another layout is refused at once
+        return repository
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(member)
 
 
 class SftMode(Dataset[Conversation]):

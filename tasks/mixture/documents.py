@@ -1,17 +1,25 @@
-"""Lays documents out as texts and control tokens, with fill-in-the-middle and the holdout."""
+"""Lays documents out as control tokens and texts, with fill-in-the-middle and the holdout."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from tokenloom.storage.arrays import Ragged
-from tokenloom.storage.pieces import Documents
-from tokenloom.tasks.data.modes import Repository, Text
-from tokenloom.tasks.data.vocabulary import Controls, Vocabulary
+from tokenloom.tasks.data.modes import File
+from tokenloom.tasks.data.vocabulary import NO_CONTROL, Controls
 from tokenloom.tasks.draws import chance, seed_of
 
-Segment = tuple[str, int]
-"""A text, and the control id that follows it."""
+Segments = tuple[list[int], list[str]]
+"""Control ids, and the text that follows each."""
+
+
+@dataclass(frozen=True)
+class Document:
+    """What the filters left of a record. A text is one file without a path. `files` can be read once."""
+
+    name: str
+    position: int
+    is_repository: bool
+    is_held_out: bool
+    files: Iterable[File]
 
 
 @dataclass(frozen=True)
@@ -23,48 +31,26 @@ class Rules:
     fim_rate: float
     fim_span_chars: int
 
-    def holds_out(self, document: Text | Repository) -> bool:
-        identity = document.text if isinstance(document, Text) else document.name
+    def holds_out(self, identity: str) -> bool:
+        """Drawn by a text, or by a repository's name."""
         return chance(self.seed, "holdout", identity) < self.holdout
 
-
-def usable(document: Text | Repository, skipped: Counter[str]) -> Text | Repository | None:
-    """The document without what cannot be trained on, which is counted by reason. None if nothing is left."""
-    if isinstance(document, Text):
-        if not document.text:
-            skipped["empty document"] += 1
-        return document if document.text else None
-    files: dict[str, str | None] = {}
-    for path, content in document.files:
-        if content is None or path in files:
-            skipped["null file" if content is None else "repeated path"] += 1
-        else:
-            files[path] = content
-    if not files:
-        skipped["empty document"] += 1
-    return Repository(document.name, list(files.items())) if files else None
-
-
-def segments(document: Text | Repository, rules: Rules, controls: Controls) -> Iterator[Segment]:
-    if isinstance(document, Text):
-        yield document.text, controls.end_of_text
-        return
-    yield "", controls.repo_name
-    last = document.name
-    for path, content in document.files:
-        seed = seed_of(rules.seed, "fim", path, content) if rules.fim_rate and content else None
-        if seed is None or chance(seed) >= rules.fim_rate:
-            yield last, controls.file_sep
-            last = f"{path}\n{content}"
-            continue
-        for number, span in enumerate(spans(content or "", rules.fim_span_chars)):
-            start, end = sorted(cut % (len(span) + 1) for cut in divmod(seed_of(seed, number), 2**32))
-            yield last, controls.file_sep
-            yield f"{path}\n", controls.fim_prefix
-            yield span[:start], controls.fim_suffix
-            yield span[end:], controls.fim_middle
-            last = span[start:end]
-    yield last, controls.end_of_text
+    def segments(self, document: Document, file: File, controls: Controls) -> Segments:
+        content = file.content or ""
+        if not document.is_repository:
+            return [NO_CONTROL], [content]
+        header = f"{file.path}\n"
+        seed = seed_of(self.seed, "fim", file.path, content) if self.fim_rate and content else None
+        if seed is None or chance(seed) >= self.fim_rate:
+            return [controls.file_sep], [header + content]
+        texts: list[str] = []
+        for number, span in enumerate(spans(content, self.fim_span_chars)):
+            first, second = divmod(seed_of(seed, number), 2**32)
+            start, end = sorted((first % (len(span) + 1), second % (len(span) + 1)))
+            texts += header, span[:start], span[end:], span[start:end]
+        return [controls.file_sep, controls.fim_prefix, controls.fim_suffix, controls.fim_middle] * (
+            len(texts) // 4
+        ), texts
 
 
 def spans(content: str, limit: int) -> Iterator[str]:
@@ -75,29 +61,3 @@ def spans(content: str, limit: int) -> Iterator[str]:
         yield content[start:end]
         start = end
     yield content[start:]
-
-
-@dataclass
-class Pending:
-    """Documents that wait to be encoded together."""
-
-    chars: int = 0
-    texts: list[str] = field(default_factory=list)
-    controls: list[int] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-
-    def add(self, name: str, position: int, laid_out: Iterator[Segment]) -> None:
-        texts, controls = zip(*laid_out, strict=True)
-        self.starts.append(len(self.texts))
-        self.names.append(name)
-        self.positions.append(position)
-        self.texts += texts
-        self.controls += controls
-        self.chars += sum(map(len, texts))
-
-    def encode(self, vocabulary: Vocabulary) -> Documents:
-        encoded = vocabulary.encode(self.texts, self.controls)
-        ids = Ragged(encoded.values, encoded.bounds[[*self.starts, len(self.texts)]])
-        return Documents(ids, self.names, self.positions)

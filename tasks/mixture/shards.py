@@ -1,16 +1,18 @@
 """The second pass: builds one shard from the plan and ranged reads of pieces."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
-from tokenloom.storage.arrays import Ids, Indexes, Ragged, bounds_of
-from tokenloom.storage.mixtures import MixtureFolder, Plan, Rows, Shard, Stream
+from tokenloom.storage.arrays import Ids, Ragged, bounds_of
+from tokenloom.storage.mixtures import Extents, MixtureFolder, Plan, Rows, Shard, Stream
 from tokenloom.storage.pieces import FRAME_TOKENS, read_tokens
-from tokenloom.storage.store import Store
+from tokenloom.tasks.mixture.extents import cuts
 from tokenloom.tasks.mixture.plan import place_shard
 
-_RUNS_AT_ONCE = 32
+_TOKENS_AT_ONCE = 2**22
 
 
 def build_shard(folder: MixtureFolder, plan: Plan, number: int) -> Shard:
@@ -18,37 +20,52 @@ def build_shard(folder: MixtureFolder, plan: Plan, number: int) -> Shard:
     ids = Ragged(np.empty(int(placed.tokens.sum()) + len(placed.tokens), np.int32), bounds_of(placed.tokens + 1))
     for index, stream in enumerate(plan.streams.values()):
         rows = np.flatnonzero(placed.source == index)
-        runs = _runs(rows[np.argsort(placed.offset[rows])], placed.offset, plan.seq_len)
-        for first in range(0, len(runs), _RUNS_AT_ONCE):
-            batch = runs[first : first + _RUNS_AT_ONCE]
+        rows, at_once = rows[np.argsort(placed.offset[rows])], max(1, _TOKENS_AT_ONCE // plan.seq_len)
+        for some in (rows[first : first + at_once] for first in range(0, len(rows), at_once)):
+            runs = np.split(some, np.flatnonzero(np.diff(placed.offset[some]) > plan.seq_len) + 1)
             ranges = [
-                (int(placed.offset[run[0]]), int(placed.offset[run[-1]] + placed.tokens[run[-1]]) + 1) for run in batch
+                (int(placed.offset[run[0]]), int(placed.offset[run[-1]] + placed.tokens[run[-1]]) + 1) for run in runs
             ]
-            for run, stretch in zip(batch, read_stream(folder.store, stream, plan.end_of_text, ranges), strict=True):
-                for row, start in zip(run.tolist(), (placed.offset[run] - placed.offset[run[0]]).tolist(), strict=True):
-                    ids[row][:] = stretch[start : start + plan.seq_len + 1]
+            for run, stretch in zip(runs, read_stream(folder, stream, plan.end_of_text, ranges), strict=True):
+                for at, row in enumerate(run.tolist()):
+                    ids[row][:] = stretch[at * plan.seq_len : (at + 1) * plan.seq_len + 1]
     return folder.write_shard(number, Rows(list(plan.streams), placed.source, placed.offset, ids))
 
 
-def _runs(rows: Indexes, offsets: Indexes, seq_len: int) -> list[Indexes]:
-    """Split rows, sorted by offset, wherever skipping the gap saves reading a frame."""
-    gaps = np.diff(offsets[rows]) - seq_len
-    return np.split(rows, np.flatnonzero(gaps > FRAME_TOKENS) + 1) if len(rows) else []
+def parts_of_shards(folder: MixtureFolder, plan: Plan, source: str, numbers: Sequence[int]) -> set[int]:
+    """The parts of a source's stream that the shards read."""
+    extents, index = _extents(folder, plan.streams[source].extents), list(plan.streams).index(source)
+    edges = np.zeros(len(extents.part) + 1, np.int64)
+    for number in numbers:
+        placed = place_shard(plan, number)
+        start, tokens = placed.offset[placed.source == index], placed.tokens[placed.source == index]
+        np.add.at(edges, np.searchsorted(extents.offsets, np.maximum(start, 1), "right") - 1, 1)
+        np.add.at(edges, np.searchsorted(extents.offsets, start + tokens, "right"), -1)
+    return set(extents.part[np.cumsum(edges)[:-1] > 0].tolist())
 
 
-def read_stream(store: Store, stream: Stream, end_of_text: int, ranges: Sequence[tuple[int, int]]) -> Iterator[Ids]:
+def read_stream(
+    folder: MixtureFolder, stream: Stream, end_of_text: int, ranges: Sequence[tuple[int, int]]
+) -> Iterator[Ids]:
     """The ids of each (start, end) range of a source's stream."""
-    bounds = 1 + bounds_of([part.tokens for part in stream.parts])
-
-    def in_pieces(start: int, end: int) -> list[tuple[str, int, int]]:
-        touched = np.flatnonzero(np.minimum(bounds[1:], end) > np.maximum(bounds[:-1], start)).tolist()
-        return [
-            (stream.parts[at].key, int(max(start - bounds[at], 0)), int(min(end, bounds[at + 1]) - bounds[at]))
-            for at in touched
-        ]
-
-    cuts = [in_pieces(start, end) for start, end in ranges]
-    found = iter(read_tokens(store, [cut for of_range in cuts for cut in of_range]))
-    for (start, _), of_range in zip(ranges, cuts, strict=True):
+    extents = _extents(folder, stream.extents)
+    wanted = [cuts(extents, start, end) for start, end in ranges]
+    reads: list[list[tuple[int, int, int]]] = []  # cuts less than a frame apart are read as one
+    for part, start, end in itertools.chain.from_iterable(wanted):
+        if not reads or part != reads[-1][-1][0] or not 0 <= start - reads[-1][-1][2] <= FRAME_TOKENS:
+            reads.append([])
+        reads[-1].append((part, start, end))
+    stretches = read_tokens(folder.store, [(stream.parts[read[0][0]].key, read[0][1], read[-1][2]) for read in reads])
+    found = (
+        ids[start - read[0][1] : end - read[0][1]]
+        for read, ids in zip(reads, stretches, strict=True)
+        for _, start, end in read
+    )
+    for (start, _), of_range in zip(ranges, wanted, strict=True):
         parts = [np.array([end_of_text], np.int32)] * (start == 0) + [next(found) for _ in of_range]
         yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+@lru_cache(maxsize=64)
+def _extents(folder: MixtureFolder, digest: str) -> Extents:
+    return folder.extents(digest)

@@ -1,22 +1,23 @@
-"""A source's units in their seeded order, and the tokenizing of one unit into a piece."""
+"""A source: its units in their seeded order, and the documents that the filters leave of one."""
 
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
 
+from tokenloom.configs.errors import DataError, blaming
 from tokenloom.configs.mixture import MixtureBlock, SourceBlock
-from tokenloom.storage.mixtures import DataFile, MixtureFolder, Unit
-from tokenloom.storage.pieces import write_piece
+from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import FORMAT, fingerprint
-from tokenloom.storage.store import Stamp
+from tokenloom.tasks.data.dataset import BadRecord, Dataset
 from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.data.modes import Repository, Text
-from tokenloom.tasks.data.vocabulary import Vocabulary
+from tokenloom.tasks.data.modes import File, Repository, Text
 from tokenloom.tasks.draws import permutation, seed_of
-from tokenloom.tasks.mixture.documents import Pending, Rules, segments, usable
-
-_BATCH_CHARS = 2**20
+from tokenloom.tasks.mixture.documents import Document, Rules
+from tokenloom.tasks.mixture.filters import Filters
+from tokenloom.tasks.mixture.functions import UserFunction
+from tokenloom.tasks.mixture.ngrams import Ngrams
 
 
 @dataclass(frozen=True)
@@ -25,22 +26,25 @@ class Source:
     block: SourceBlock
     rules: Rules
     unit_bytes: int
+    function: UserFunction | None
 
     @classmethod
-    def all_of(cls, mixture: MixtureBlock) -> list["Source"]:
-        return [
-            cls(
-                name,
-                block,
-                Rules(mixture.seed, mixture.holdout, block.fim_rate, block.fim_span_chars),
-                mixture.unit_bytes,
-            )
-            for name, block in mixture.sources.items()
-        ]
+    def of(cls, mixture: MixtureBlock, name: str) -> "Source":
+        block = mixture.sources[name]
+        with blaming(f"mixture.sources.{name}"):
+            function = UserFunction.read(block.filters.function) if block.filters.function else None
+        rules = Rules(mixture.seed, mixture.holdout, block.fim_rate, block.fim_span_chars)
+        return cls(name, block, rules, mixture.unit_bytes, function)
+
+    def dataset(self) -> Dataset[Text | Repository]:
+        return DatasetFactory.create_dataset(self.block)
+
+    def filters(self, ngrams: Ngrams | None = None) -> Filters:
+        return Filters(self.block.filters, self.function, ngrams)
 
     def units(self, files: Sequence[DataFile]) -> list[Unit]:
         """Every file's units, shuffled and spaced evenly, so that any prefix draws on the files by their size."""
-        dataset = DatasetFactory.create_dataset(self.block)
+        dataset = self.dataset()
         spaced = []
         for file in files:
             units = dataset.units(file, self.unit_bytes)
@@ -49,43 +53,51 @@ class Source:
             spaced += [((rank + phase) / len(units), unit) for rank, unit in zip(ranks, units, strict=True)]
         return [unit for _, unit in sorted(spaced, key=lambda pair: pair[0])]
 
-    def documents(self, unit: Unit, skipped: Counter[str]) -> Iterator[tuple[int, Text | Repository]]:
-        for position, example in DatasetFactory.create_dataset(self.block).examples(unit):
-            if document := usable(example, skipped):
-                yield position, document
+    def documents(self, unit: Unit, filters: Filters) -> Iterator[Document]:
+        dataset = self.dataset()
 
-    def piece_key(self, unit: Unit, tokenizer: Stamp) -> str:
-        """Covers all that shapes the piece. Shares and `seq_len` do not, so other mixtures reuse it."""
-        return fingerprint([FORMAT, tokenizer.sha256, unit, self.block.kind, self.rules])[:32]
+        def placed(position: int, files: Iterator[File]) -> Iterator[File]:
+            try:
+                yield from files
+            except BadRecord as error:
+                raise dataset.refusal(unit, position, str(error)) from None
+
+        for position, example in dataset.examples(unit):
+            is_held_out = self.rules.holds_out(example.text if isinstance(example, Text) else example.name)
+            files = placed(position, filters.files(example))
+            document = Document(example.name, position, isinstance(example, Repository), is_held_out, files)
+            yield from unless_empty(document, filters.skipped)
+
+    def check_first_record(self) -> None:
+        """Put one record through the filters, so that a wrong layout or filter is known before work starts."""
+        dataset = self.dataset()
+        if self.function:
+            self.function.load()
+        for unit in (Unit(file, 0, file.size) for file in dataset.files()):
+            for position, example in dataset.examples(unit):
+                try:
+                    next(self.filters().files(example), None)
+                except BadRecord as error:
+                    raise dataset.refusal(unit, position, str(error)) from None
+                return
+        raise DataError("its files hold no record. Name other files.")
+
+    def piece_key(self, unit: Unit, frozen: Sequence[str]) -> str:
+        """Covers all that shapes the piece. Shares and `seq_len` do not, so other mixtures reuse it.
+
+        `frozen` holds the digests of the tokenizer and the evaluation sets.
+        """
+        url = re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", unit.file.url)  # a Hub file's version is its hash, in any revision
+        identity = [url, unit.file.size, unit.file.version, unit.start, unit.end]
+        filters = self.block.filters.model_dump(exclude_defaults=True, exclude={"function", "drop_duplicates"})
+        function = self.function and self.function.digest
+        return fingerprint([FORMAT, frozen, identity, self.block.kind, self.rules, filters, function])[:32]
 
 
-@dataclass(frozen=True)
-class UnitJob:
-    folder: MixtureFolder
-    tokenizer: Stamp
-    source: Source
-    number: int
-    unit: Unit
-    key: str
-
-
-def tokenize_unit(job: UnitJob) -> int:
-    """Store the unit's piece, and return its tokens."""
-    vocabulary, rules = _vocabulary(job.folder, job.tokenizer), job.source.rules
-    with write_piece(job.folder.store, job.key, job.unit.file.url) as piece:
-        kept, held_out = Pending(), Pending()
-        for position, document in job.source.documents(job.unit, piece.skipped):
-            pending = held_out if rules.holds_out(document) else kept
-            pending.add(document.name, position, segments(document, rules, vocabulary.controls))
-            if kept.chars >= _BATCH_CHARS:
-                piece.add(kept.encode(vocabulary))
-                kept = Pending()
-        piece.add(kept.encode(vocabulary))
-        piece.held_out = held_out.encode(vocabulary)
-    return piece.tokens
-
-
-@lru_cache(maxsize=1)
-def _vocabulary(folder: MixtureFolder, tokenizer: Stamp) -> Vocabulary:
-    """A worker keeps its encoder, whose cache warms over units."""
-    return Vocabulary(folder.store.read_checked(folder.tokenizer_key, tokenizer))
+def unless_empty(document: Document, skipped: Counter[str]) -> Iterator[Document]:
+    """The document, if it has a file. A repository without any is counted."""
+    files = iter(document.files)
+    if first := next(files, None):
+        yield replace(document, files=itertools.chain([first], files))
+    elif document.is_repository:
+        skipped["empty document"] += 1

@@ -1,116 +1,162 @@
-"""The first pass: freezes a mixture's inputs, and finds the shortest run of pieces that covers each quota."""
+"""The first pass: finds, for each source, the shortest run of pieces that covers its quota."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
 
 from tokenloom.configs.errors import DataError
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.storage.mixtures import FileLists, MixtureFolder, Part, Plan, Stream, Unit
-from tokenloom.storage.pieces import find_piece
+from tokenloom.configs.quotas import token_quotas
+from tokenloom.storage.arrays import to_numpy
+from tokenloom.storage.mixtures import Extents, MixtureFolder, Part, Plan, Stream, Unit
+from tokenloom.storage.pieces import DOCUMENTS, Piece, find_piece, read_piece_table
 from tokenloom.storage.records import create_record
 from tokenloom.storage.store import Stamp
-from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.vocabulary import Vocabulary
+from tokenloom.tasks.mixture.extents import Seen, join, repeats, run_tokens, runs
+from tokenloom.tasks.mixture.inputs import frozen_files, units_of
 from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS
-from tokenloom.tasks.mixture.sources import Source, UnitJob
-from tokenloom.tasks.mixture.tokenizer import load_tokenizer, train_tokenizer
+from tokenloom.tasks.mixture.sources import Source
+from tokenloom.tasks.mixture.units import Frozen, UnitJob
 
-
-@contextmanager
-def draft(folder: MixtureFolder) -> Iterator[None]:
-    """Free the name if the data proves unfit before there is a plan, so that it can be mended. Pieces are kept."""
-    try:
-        yield
-    except DataError:
-        if not folder.plan():
-            folder.store.delete_folder(folder.folder)
-        raise
-
-
-def frozen_units(folder: MixtureFolder, mixture: MixtureBlock) -> list[tuple[Source, list[Unit]]]:
-    """Each source with its units. The files are listed only the first time."""
-    lists = folder.file_lists()
-    if lists is None:
-        found = {name: DatasetFactory.create_dataset(block).files() for name, block in mixture.sources.items()}
-        lists = create_record(folder.store, folder.file_lists_key, FileLists(found))
-    return [(source, source.units(lists.sources[source.name])) for source in Source.all_of(mixture)]
-
-
-def freeze_tokenizer(folder: MixtureFolder, mixture: MixtureBlock) -> None:
-    block = mixture.tokenizer
-    made = (
-        train_tokenizer(block.train, frozen_units(folder, mixture)) if block.train else load_tokenizer(str(block.load))
-    )
-    folder.store.create(folder.tokenizer_key, made)
+BARREN_UNITS = 1000
+_UNITS_AHEAD = 8  # for each worker
 
 
 class Coverage:
     """How far a source's pieces, taken in the order of its units, cover its quota."""
 
-    def __init__(self, folder: MixtureFolder, tokenizer: Stamp, source: Source, units: list[Unit], quota: int) -> None:
-        self.folder, self.tokenizer, self.source, self.units, self.quota = folder, tokenizer, source, units, quota
-        self.parts: list[Part] = []
-        self.tokens = 0
+    def __init__(self, frozen: Frozen, source: Source, units: list[Unit], quota: int) -> None:
+        self.source, self.quota, self.tokens = source, quota, 0
+        self._frozen, self._units, self._store = frozen, units, frozen.folder.store
+        self._pieces: list[Piece] = []
+        self._extents: list[Extents] = []
+        self._seen = Seen()
+        self._handed = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self._pieces) == len(self._units)
+
+    @property
+    def available(self) -> int:
+        return self.tokens * self.source.block.epochs if self.is_spent else self.tokens
 
     def _job(self, number: int) -> UnitJob:
-        unit = self.units[number]
-        return UnitJob(
-            self.folder, self.tokenizer, self.source, number, unit, self.source.piece_key(unit, self.tokenizer)
+        return UnitJob.of(self._frozen, self.source, number, self._units[number])
+
+    def advance(self, wanted: int, failures: Mapping[str, BaseException]) -> None:
+        """Take the pieces that are stored. A failed unit counts only if the stream reaches it."""
+        while self.tokens < wanted and not self.is_spent:
+            key = self._job(len(self._pieces)).key
+            if not (piece := find_piece(self._store, key)):
+                if key in failures:
+                    raise failures[key]
+                return
+            self._extents.append(self._kept(len(self._pieces), piece, self._seen))
+            self._pieces.append(piece)
+            self.tokens += int(self._extents[-1].tokens.sum())
+            if len(self._pieces) == BARREN_UNITS and not self.tokens:
+                raise DataError(
+                    f"{self.source.name} has no token in its first {BARREN_UNITS:,} units.{self._filtered()} "
+                    f"Correct mixture.sources.{self.source.name}.filters, or name other files."
+                )
+
+    def _kept(self, part: int, piece: Piece, seen: Seen, longest: int | None = None) -> Extents:
+        drop_duplicates = self.source.block.filters.drop_duplicates
+        if not drop_duplicates and not longest:
+            tokens = np.array([piece.tokens] if piece.tokens else [], np.int64)
+            return runs(part, np.zeros_like(tokens), tokens)
+        documents = read_piece_table(self._store, piece, DOCUMENTS)
+        kept = seen.add(to_numpy(documents["digest"])) if drop_duplicates else slice(None)
+        return runs(part, to_numpy(documents["start"])[kept], to_numpy(documents["tokens"])[kept], longest)
+
+    def next_units(self, wanted: int, workers: int) -> list[UnitJob]:
+        """The units not yet handed out that are likely to be needed, going by the tokens a unit has given so far."""
+        done = len(self._pieces)
+        if self.tokens >= wanted:
+            return []
+        likely = -(-(wanted - self.tokens) * done // self.tokens) if self.tokens else workers
+        stop = min(len(self._units), done + min(likely, _UNITS_AHEAD * workers))
+        jobs = list(map(self._job, range(max(done, self._handed), stop)))
+        self._handed = max(self._handed, stop)
+        return jobs
+
+    def freeze(self) -> Stream:
+        extents = list(self._extents)
+        if self.tokens < self.quota:
+            seen, longest = Seen(), run_tokens(self.tokens)
+            once = join([self._kept(part, piece, seen, longest) for part, piece in enumerate(self._pieces)])
+            extents += repeats(once, self.quota - self.tokens, self.source.rules.seed, self.source.name)
+        parts = tuple(
+            Part(piece.key, piece.token_digest, unit) for piece, unit in zip(self._pieces, self._units, strict=False)
+        )
+        return Stream(self.quota, parts, self._frozen.folder.write_extents(join(extents)), self.tokens)
+
+    def shortfall(self, total_that_fits: int) -> str:
+        name, epochs = self.source.name, self.source.block.epochs
+        has = f"{self.available:,} tokens" + (f" in {epochs} epochs" if epochs > 1 else "")
+        remedies = [f"Add files to mixture.sources.{name}.dataset"]
+        if self.tokens and (needed := -(-self.quota // self.tokens)) <= 10:
+            remedies.append(f"let it repeat with mixture.sources.{name}.epochs={needed}")
+        if total_that_fits:
+            remedies.append(f"lower mixture.total_tokens to {total_that_fits:,}")
+        return (
+            f"{name} has {has} but its quota is {self.quota:,} ({self.quota - self.available:,} short)."
+            f"{self._filtered()}\n{', or '.join(remedies)}."
         )
 
-    def advance(self, failures: Mapping[str, BaseException]) -> None:
-        """Take the pieces that are stored. A failed unit counts only if the stream reaches it."""
-        while self.tokens < self.quota and len(self.parts) < len(self.units):
-            job = self._job(len(self.parts))
-            if not (piece := find_piece(self.folder.store, job.key)):
-                if job.key in failures:
-                    raise failures[job.key]
-                return
-            self.parts.append(Part(job.key, piece.tokens, job.unit))
-            self.tokens += piece.tokens
-
-    def wave(self, workers: int) -> list[UnitJob]:
-        """The units that are likely to cover the rest, going by the tokens a unit has given so far."""
-        done = len(self.parts)
-        if self.tokens >= self.quota:
-            return []
-        likely = -(-(self.quota - self.tokens) * done // self.tokens) if self.tokens else workers
-        # The estimate is poor at first, so a wave takes at most eight times the units behind it.
-        jobs = map(self._job, range(done, min(len(self.units), done + min(likely, max(workers, 8 * done)))))
-        return [job for job in jobs if not find_piece(self.folder.store, job.key)]
+    def _filtered(self) -> str:
+        skipped = sum((Counter(piece.skipped) for piece in self._pieces), Counter[str]())
+        return f" Skipped: {', '.join(f'{reason} {count:,}' for reason, count in skipped.items())}." if skipped else ""
 
 
 class FirstPass:
-    """Hands out waves of units until every quota is covered. Their size and timing cannot change the streams."""
+    """Hands out units until every quota is covered. Neither their timing nor the workers can change the streams."""
 
     def __init__(self, folder: MixtureFolder, mixture: MixtureBlock) -> None:
         self._folder, self._mixture = folder, mixture
         self._definition = folder.store.read(folder.tokenizer_key)
+        frozen = Frozen.of(folder, Stamp.of_bytes(self._definition), mixture.decontaminate)
         self._sources = [
-            Coverage(folder, Stamp.of_bytes(self._definition), source, units, mixture.quotas[source.name])
-            for source, units in frozen_units(folder, mixture)
+            Coverage(frozen, source, units, mixture.quotas[source.name])
+            for source, units in units_of(mixture, frozen_files(folder, mixture))
         ]
 
     @property
     def covered(self) -> int:
-        return sum(min(source.tokens, source.quota) for source in self._sources)
+        return sum(min(source.available, source.quota) for source in self._sources)
+
+    def _fits(self, source: Coverage) -> int:
+        """The largest total that the source is not known to fall short of."""
+        if source.is_spent and source.available < source.quota:
+            return int(source.available / source.source.block.share)
+        return self._mixture.total_tokens
 
     def next_wave(self, workers: int, failures: Mapping[str, BaseException]) -> list[UnitJob]:
-        """The units to tokenize next, or none once the quotas are covered. `failures` is by piece key."""
+        """The units to start now. Ask again whenever one ends, until all is `covered`. `failures` is by piece key.
+
+        Once a source falls short, the others go on to the total that it allows, so that the remedy holds for all.
+        """
+        shares = {name: source.share for name, source in self._mixture.sources.items()}
         while True:
-            for source in self._sources:
-                source.advance(failures)
-            if short := [
-                each for each in self._sources if len(each.parts) == len(each.units) and each.tokens < each.quota
-            ]:
-                raise DataError(_shortfall(short, self._mixture))
-            wave = {job.key: job for source in self._sources for job in source.wave(workers)}
-            # An empty wave with quota left means that another run has just stored those pieces.
-            if wave or self.covered == self._mixture.total_tokens:
-                return list(wave.values())
+            total = min(map(self._fits, self._sources))
+            wanted = list(zip(self._sources, token_quotas(shares, total).values(), strict=True))
+            for source, tokens in wanted:
+                source.advance(tokens, failures)
+            if total != self._fits(scarcest := min(self._sources, key=self._fits)):
+                continue
+            if total < self._mixture.total_tokens and all(source.available >= tokens for source, tokens in wanted):
+                raise DataError(scarcest.shortfall(total))
+            jobs = {job.key: job for source, tokens in wanted for job in source.next_units(tokens, workers)}
+            wave = [job for job in jobs.values() if not find_piece(self._folder.store, job.key)]
+            if wave or not jobs:  # otherwise another run has just stored those pieces
+                return wave
 
     def freeze_plan(self) -> Plan:
         mixture = self._mixture
+        assert self.covered == mixture.total_tokens
         plan = Plan(
             seed=mixture.seed,
             seq_len=mixture.seq_len,
@@ -120,28 +166,6 @@ class FirstPass:
             span_rows=SPAN_ROWS,
             end_of_text=Vocabulary(self._definition).controls.end_of_text,
             tokenizer=Stamp.of_bytes(self._definition),
-            streams={each.source.name: Stream(each.quota, tuple(each.parts)) for each in self._sources},
+            streams={each.source.name: each.freeze() for each in self._sources},
         )
         return create_record(self._folder.store, self._folder.plan_key, plan)
-
-
-def _shortfall(short: Sequence[Coverage], mixture: MixtureBlock) -> str:
-    causes = [
-        f"{each.source.name} has {each.tokens:,} tokens but its quota is {each.quota:,} "
-        f"({each.quota - each.tokens:,} short)."
-        for each in short
-    ]
-    remedy = "Add files to " + " and ".join(f"mixture.sources.{each.source.name}.dataset" for each in short)
-    if fits := min(int(each.tokens / each.source.block.share) for each in short):
-        remedy += f", or lower mixture.total_tokens to {fits:,}"
-    return "\n".join([*causes, f"{remedy}."])
-
-
-def lost_pieces(folder: MixtureFolder, mixture: MixtureBlock, plan: Plan) -> list[UnitJob]:
-    """The plan's pieces that were deleted from the store since."""
-    return [
-        UnitJob(folder, plan.tokenizer, source, number, part.unit, part.key)
-        for source in Source.all_of(mixture)
-        for number, part in enumerate(plan.streams[source.name].parts)
-        if not find_piece(folder.store, part.key)
-    ]

@@ -1,11 +1,16 @@
 """The mixture's Prefect tasks."""
 
+import re
+
+from prefect.artifacts import create_markdown_artifact
+
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.storage.mixtures import MixtureFolder
+from tokenloom.storage.mixtures import MixtureFolder, SourceSummary
+from tokenloom.tasks.mixture.inputs import freeze_tokenizer
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.mixture.shards import build_shard
-from tokenloom.tasks.mixture.sources import UnitJob, tokenize_unit
-from tokenloom.tasks.mixture.streams import freeze_tokenizer
+from tokenloom.tasks.mixture.survey import survey_source
+from tokenloom.tasks.mixture.units import UnitJob, tokenize_unit
 from tokenloom.tasks.policy import stage_task
 
 
@@ -24,6 +29,12 @@ def shard(folder: MixtureFolder, number: int) -> None:
     build_shard(folder, folder.frozen_plan(), number)
 
 
+@stage_task("survey-{source}")
+def survey(folder: MixtureFolder, source: str, drop_duplicates: bool) -> SourceSummary:
+    return survey_source(folder, folder.frozen_plan(), source, drop_duplicates)
+
+
 @stage_task("manifest")
-def manifest(folder: MixtureFolder) -> None:
-    write_manifest(folder, folder.frozen_plan())
+def manifest(folder: MixtureFolder, sources: dict[str, SourceSummary]) -> None:
+    report = write_manifest(folder, folder.frozen_plan(), sources)
+    create_markdown_artifact(report, re.sub("[^a-z0-9]+", "-", folder.folder.lower()), "The mixture's report")

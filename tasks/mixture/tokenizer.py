@@ -1,24 +1,25 @@
 """Makes a mixture's tokenizer: trains a byte-level BPE, or fits a loaded one with our control tokens."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tokenloom.configs.errors import DataError, RecipeError
+from tokenloom.configs.errors import DataError, RecipeError, VanishedError
 from tokenloom.configs.mixture import TrainTokenizerBlock
 from tokenloom.storage.mixtures import Unit
-from tokenloom.tasks.data.modes import Text
+from tokenloom.tasks.data.files import open_fs
 from tokenloom.tasks.data.vocabulary import CONTROL_NAMES, Vocabulary, control_name
 from tokenloom.tasks.mixture.sources import Source
+from tokenloom.tasks.mixture.units import vanished
 
 # Qwen2's pattern. fastokens recognises this exact string, and is over four times slower on any other spelling of it.
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _SAMPLE_UNITS = 8
+_MOST_SAMPLE_UNITS = 256  # filters may leave little of each
 _SAMPLE_TEXT_CHARS = 50_000
 _PROBE = "def größe(x):\r\n\treturn  x ** 12345  # <|endoftext|> isn't 中文 🙂\n\n    "
 
@@ -47,7 +48,7 @@ def train_tokenizer(block: TrainTokenizerBlock, sources: Sequence[tuple[Source, 
 
 def _sample(source: Source, units: Sequence[Unit], chars: int) -> Iterator[str]:
     """Up to `chars` of training text, spread over the source's first units. Shares and totals play no part."""
-    for number, unit in enumerate(units):
+    for number, unit in enumerate(units[:_MOST_SAMPLE_UNITS]):
         left = share = chars // max(1, min(_SAMPLE_UNITS, len(units)) - number)
         for text in _texts(source, unit):
             taken = text[: min(left, _SAMPLE_TEXT_CHARS)]
@@ -59,15 +60,18 @@ def _sample(source: Source, units: Sequence[Unit], chars: int) -> Iterator[str]:
 
 
 def _texts(source: Source, unit: Unit) -> Iterator[str]:
-    for _, document in source.documents(unit, Counter()):
-        if not source.rules.holds_out(document):
-            yield from [document.text] if isinstance(document, Text) else (text or "" for _, text in document.files)
+    try:
+        for document in source.documents(unit, source.filters()):
+            if not document.is_held_out:
+                yield from (file.content or "" for file in document.files)
+    except VanishedError as error:
+        raise vanished(source.name, error) from None
 
 
 def load_tokenizer(location: str) -> bytes:
     """Read a tokenizer from a file, a folder or the Hub. Its own control tokens keep their ids, and ours are added."""
     try:
-        tokenizer = Tokenizer.from_str(json.dumps(json.loads(_fetch(location).read_bytes())))
+        tokenizer = Tokenizer.from_str(json.dumps(json.loads(_fetch(location))))
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise DataError(
             f"The tokenizer {location} cannot be loaded: {str(error).splitlines()[0].rstrip('.')}. "
@@ -90,9 +94,10 @@ def load_tokenizer(location: str) -> bytes:
     return definition
 
 
-def _fetch(location: str) -> Path:
-    if (path := Path(location)).is_absolute():
-        return path / "tokenizer.json" if path.is_dir() else path
+def _fetch(location: str) -> bytes:
+    if "://" in location or Path(location).is_absolute():
+        fs, path = open_fs(location)
+        return fs.cat_file(f"{path}/tokenizer.json" if fs.isdir(path) else path)
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(location, "tokenizer.json"))
+    return Path(hf_hub_download(location, "tokenizer.json")).read_bytes()

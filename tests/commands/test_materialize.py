@@ -4,8 +4,9 @@ import json
 import re
 import shutil
 
+import httpx
 import pytest
-from support import build_mixture, cli, exact_digest, kill_when, project, snapshot
+from support import build_mixture, cli, exact_digest, kill_when, project, snapshot, texts, write_jsonl
 
 from tokenloom.tasks.folders import mixture_folder
 
@@ -18,13 +19,25 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_rows_are_the_same_for_one_worker_and_two_and_for_a_folder_and_s3(home, bucket):
+def test_the_rows_are_the_same_for_one_worker_and_two_and_for_a_folder_and_s3(home, bucket, api):
     local, remote = project(home), project(home, f"store={bucket}/a/b")
     cli("materialize", "recipe.yaml", "--workers", 1)
     cli("materialize", "recipe.yaml", "--workers", 2, "--set", f"store={remote.store}")
     assert exact_digest(local) == exact_digest(remote)
     assert mixture_folder(local).manifest().shards == mixture_folder(remote).manifest().shards
     assert "objects are sound" in cli("verify", "recipe.yaml", "--set", f"store={remote.store}")
+    artifact = httpx.get(f"{api.url}/artifacts/mixtures-tiny/latest").json()
+    assert artifact["data"] == (home / "store/mixtures/tiny/report.md").read_text()
+
+
+def test_a_users_filter_and_evaluation_sets_reach_the_workers(home):
+    (home / "mine.py").write_text("def keep(page):\n    return not page['id'].endswith('7')\n")
+    write_jsonl(home / "eval.jsonl", [{"prompt": text} for text in texts()[::3]])
+    settings = ["mixture.sources.web.filters.function=mine.py:keep", "mixture.decontaminate.sets.quiz.files=eval.jsonl"]
+    build_mixture(here := project(home, *settings, "store=here"))
+    output = cli("materialize", "recipe.yaml", "--workers", 2, *(f"--set={each}" for each in settings))
+    assert re.search(r"Skipped in web: overlap with quiz \d+, function \d+", output)
+    assert exact_digest(here) == exact_digest(project(home, *settings))
 
 
 def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_rows(home):
@@ -67,7 +80,9 @@ def test_a_shard_that_fails_is_named_and_does_not_stop_the_others(home, api):
     folder.store.delete(folder.marker)
     receipt = folder.store.read(folder.receipt_key(1)).replace(folder.receipt(1).token_digest.encode(), b"other")
     folder.store.write(folder.receipt_key(1), receipt)
-    assert "shard-00001: The shard came out with other tokens" in cli("materialize", "recipe.yaml", status=1)
+    output = cli("materialize", "recipe.yaml", status=1)
+    assert "shard-00001: The shard came out with other tokens" in output
+    assert output.rstrip().endswith("tokenloom materialize recipe.yaml --shard 1")
     assert (folder.built_shards(), folder.manifest()) == ({0, 2, 3}, None)
     assert api.flow_runs("tiny-mixture")[-1]["state_name"] == "Failed"
     assert api.task_runs("tiny-mixture")["shard-00001"]["state_name"] == "Failed"

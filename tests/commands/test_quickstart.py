@@ -149,7 +149,7 @@ def test_prefect_holds_every_task_run_after_the_command_has_exited(history, reci
     streams = mixture_folder(recipe).plan().streams
     units = {f"tokenize-{name}-{number:05d}" for name in streams for number in range(len(streams[name].parts))}
     assert set(runs["mixture"]) >= {"tokenizer", *units, "shard-00000", "shard-00001", "shard-00002", "manifest"}
-    assert len(runs["mixture"]) == 5 + len(os.listdir(f"{recipe.store}/pieces"))
+    assert len(runs["mixture"]) == 7 + len(os.listdir(f"{recipe.store}/pieces"))
     assert (set(runs["pretrain"]), set(runs["sft"])) == ({"train"}, {"pack", "train"})
     batches = {f"{task}-{batch}" for task in ("rollout", "score", "train") for batch in range(16)}
     assert set(runs["rl"]) == batches | {"held-out-0", "held-out-16", "export"}

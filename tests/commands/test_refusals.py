@@ -8,6 +8,7 @@ import pytest
 from support import build_mixture, cli, project, snapshot, write_jsonl, write_project
 
 from tokenloom import RecipeError, run
+from tokenloom.tasks.bindings import bind
 from tokenloom.tasks.preflight import preflight
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}
@@ -81,7 +82,7 @@ def test_a_name_reused_with_other_settings_shows_the_keys_and_the_ways_on(home):
     before = snapshot(home)
     output = cli("run", "recipe.yaml", "--set", "mixture.seq_len=32", status=2)
     assert "mixture.seq_len: stored 48, now 32" in output
-    assert "--restart mixture" in output and "`mixture.name`" in output
+    assert "--restart mixture" in output and "another `name`" in output
     with pytest.raises(RecipeError, match=r"mixture.sources.web.dataset: .*chats.jsonl is not what"):
         run(project(home, "mixture.sources.web.dataset.files=chats.jsonl"))
     with pytest.raises(RecipeError, match="matches no file"):  # a restart that cannot work sets nothing aside
@@ -116,3 +117,17 @@ def test_plan_gives_the_30b_figures_without_data(home):
     assert re.search(r"fineweb_edu +25.00% +7,500,000,000 +3,662,110", output)
     assert re.search(r"total +30,000,000,000 +14,648,439", output)
     assert "448 shards" in output and "57,221 steps" in output
+
+
+def test_an_input_that_is_dropped_or_not_there_yet_counts_as_a_change(home):
+    folder = build_mixture(project(home))
+    load = f"mixture.tokenizer.load={folder.store.path(folder.tokenizer_key)}"
+    build_mixture(project(home, "name=loaded", load))
+    with pytest.raises(RecipeError, match=r"mixture.tokenizer.load: stored .*, now absent"):
+        run(project(home, "name=loaded"))
+    bind(project(home), "pretrain")
+    with pytest.raises(
+        RecipeError, match=r"mixtures/other is not what this stage was made from \(it was mixtures/tiny"
+    ):
+        run(project(home, "mixture.name=other"))
+    assert not (home / "store/mixtures/other").exists()

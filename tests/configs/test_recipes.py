@@ -113,6 +113,11 @@ def test_each_stage_starts_from_the_one_before_that_the_recipe_has():
         ("name=../up", "start with a letter or digit"),
         ("mixture=null", "no `mixture` to train on"),
         ("pretrain.from=tiny/sft", "which is not before it"),
+        ("mixture.holdout=", "has no value"),
+        ("pretrian=null", "Did you mean `pretrain`?"),
+        ("mixture.sources.wbe=null", "there is none to remove. Did you mean `web`?"),
+        ("mixture.sources.web.filters.max_repository_tokens=9", "needs `kind: repository`"),
+        ("mixture.sources.web.filters.function=keep", "FILE.py:function"),
         ("seed", "Write it as --set dotted.key=value"),
     ],
 )
@@ -132,8 +137,9 @@ def test_a_mistake_is_named_with_its_remedy(path, override, message):
         (b"", "is not a recipe"),
         (b"name: caf\xe9\n", "Save it as UTF-8"),
         (b"#" * 1_000_001, "too large for a recipe"),
+        (b"name: a\npretrain:\n", "Write `pretrain: {}` for its defaults"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_broken_file_is_named_with_its_remedy(path, text, message):
     path.write_bytes(text)

@@ -79,7 +79,9 @@ def test_a_unit_of_the_stack_costs_two_file_requests_and_one_for_each_row_group(
     monkeypatch.setattr(downloads, "LARGE_BYTES", 10**5)
     found = {f"org/{n}": {f"{m}.py": text for m, text in enumerate(noise(9, 4000, n))} for n in range(12)}
     dataset, units = listed(hub, stack_file(found, group_rows=4), kind="repository")
-    assert {each.name: dict(each.files) for _, each in dataset.examples(units[0])} == found
+    assert {
+        each.name: {file.path: file.content for file in each.files()} for _, each in dataset.examples(units[0])
+    } == found
     assert (hub.count("api"), hub.count("resolve")) == (0, 2 + 3)
 
 

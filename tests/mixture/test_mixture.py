@@ -1,4 +1,3 @@
-import itertools
 import json
 import re
 from collections import Counter
@@ -16,66 +15,23 @@ from support import (
     read_rows,
     repositories,
     snapshot,
-    stream_of,
     texts,
     write_jsonl,
 )
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from undo import Reader, undo_repository
 
 from tokenloom.configs.errors import DamagedError, DataError
-from tokenloom.tasks.data.modes import Repository
+from tokenloom.storage.store import Store
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder
-from tokenloom.tasks.mixture.documents import spans, usable
+from tokenloom.tasks.mixture import encoder
+from tokenloom.tasks.mixture.documents import spans
+from tokenloom.tasks.mixture.inputs import freeze_tokenizer
 from tokenloom.tasks.mixture.shards import build_shard
-from tokenloom.tasks.mixture.sources import tokenize_unit
-from tokenloom.tasks.mixture.streams import FirstPass, freeze_tokenizer
+from tokenloom.tasks.mixture.streams import FirstPass
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
-
-
-class Reader:
-    """Undoes a mixture with the `tokenizers` library alone, and requires that library's ids for every text."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.tokenizer = Tokenizer.from_str(folder.store.read(folder.tokenizer_key).decode())
-        self.tokenizer.encode_special_tokens = True
-        self.controls = {number: token.content for number, token in self.tokenizer.get_added_tokens_decoder().items()}
-
-    def trained(self, source):
-        stream = stream_of(read_rows(self.folder.location), source)
-        ends = [at for at, token in enumerate(stream) if self.controls.get(token) == "<|endoftext|>"]
-        assert ends[0] == 0
-        return [self.parse(stream[start + 1 : end + 1]) for start, end in itertools.pairwise(ends)]
-
-    def held_out(self, source):
-        rows = pq.read_table(self.folder.store.path(self.folder.validation_key(source))).to_pylist()
-        return [self.parse(row["input_ids"]) for row in rows]
-
-    def parse(self, ids):
-        """The document as text, with each control token between NULs."""
-        text = ""
-        for is_control, run in itertools.groupby(ids, self.controls.__contains__):
-            tokens = list(run)
-            if is_control:
-                text += "".join(f"\0{self.controls[token].strip('<|>')}\0" for token in tokens)
-            else:
-                text += (piece := self.tokenizer.decode(tokens))
-                assert self.tokenizer.encode(piece).ids == tokens
-        assert text.endswith("\0endoftext\0")
-        return text.removesuffix("\0endoftext\0")
-
-
-def undo_repository(text):
-    assert text.startswith("\0repo_name\0")
-    name, *entries = text.removeprefix("\0repo_name\0").split("\0file_sep\0")
-    files = {}
-    for entry in entries:
-        path, _, body = entry.partition("\n")
-        if fim := re.fullmatch("\0fim_prefix\0(.*)\0fim_suffix\0(.*)\0fim_middle\0(.*)", body, re.DOTALL):
-            body = fim[1] + fim[3] + fim[2]
-        files[path] = files.get(path, "") + body
-    return name, files
+from tokenloom.tasks.mixture.units import tokenize_unit
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +104,65 @@ def test_a_source_one_token_short_is_named_and_the_remedy_works(tmp_path):
     assert sorted(reader.trained("web") + reader.held_out("web")) == sorted(texts())
 
 
+def test_the_shortfall_names_the_scarcest_source_whatever_the_workers(tmp_path):
+    messages = set()
+    for wave in (1, 100):
+        with pytest.raises(DataError) as raised:
+            build_mixture(project(tmp_path, f"store={tmp_path}/{wave}", "mixture.total_tokens=1M"), wave)
+        messages.add(str(raised.value))
+    (message,) = messages
+    fits = re.search(r"lower mixture.total_tokens to ([\d,]+)\.", message)[1]
+    build_mixture(recipe := project(tmp_path, f"mixture.total_tokens={fits}"))
+    exact_digest(recipe)
+
+
+def test_one_file_gives_each_document_once_and_validation_none_of_them(tmp_path):
+    alone = ["mixture.sources.code=null", "mixture.sources.web.share=1", "mixture.unit_bytes=1000"]
+    project(tmp_path)
+    pages = [f"Document {number}." * 9 for number in range(100)]
+    write_jsonl(tmp_path / "web.jsonl", [{"text": page} for page in pages])
+    found = []
+    for workers in (1, 8):
+        recipe = project(tmp_path, *alone, f"store={tmp_path}/{workers}", "mixture.total_tokens=2500")
+        reader = Reader(build_mixture(recipe, workers))
+        found.append((reader.trained("web"), reader.held_out("web")))
+    trained, held_out = found[0]
+    assert found[0] == found[1]
+    assert len(set(trained + held_out)) == len(trained) + len(held_out)
+    assert len(trained) > 40 and held_out
+
+
+def test_input_sorted_by_language_is_mixed_in_every_step(tmp_path):
+    alone = ["mixture.sources.code=null", "mixture.sources.web.share=1", "mixture.seq_len=8", "mixture.shard_rows=4K"]
+    project(tmp_path)
+    write_jsonl(
+        tmp_path / "web.jsonl", [{"text": f"{word} " * 50} for word in ("one", "two", "six") for _ in range(900)]
+    )
+    reader = Reader(build_mixture(project(tmp_path, *alone, "mixture.total_tokens=30K", "mixture.holdout=0")))
+    rows = [reader.tokenizer.decode(row["input_ids"]).split()[1] for row in read_rows(reader.folder.location)]
+    for step in range(0, len(rows) - 256, 256):
+        words = Counter(rows[step : step + 256])
+        assert min(words[word] for word in ("one", "two", "six")) > 30
+
+
+def test_a_record_that_the_tokenizer_fails_on_is_named(tmp_path, monkeypatch):
+    def encode(self, texts, then=None, real=Vocabulary.encode):
+        if any(text.startswith("Page 77.") for text in texts):
+            raise ValueError("backtrack limit exceeded")
+        return real(self, texts, then)
+
+    monkeypatch.setattr(Vocabulary, "encode", encode)
+    with pytest.raises(DataError, match=r"web.jsonl, line 78: the tokenizer fails on it: backtrack"):
+        build_mixture(project(tmp_path, "mixture.unit_bytes=1M"))
+
+
+def test_the_size_of_the_encoders_batches_changes_nothing(tmp_path, monkeypatch):
+    whole = build_mixture(project(tmp_path, f"store={tmp_path}/whole")).manifest()
+    monkeypatch.setattr(encoder, "_BATCH_CHARS", 1)
+    cut = build_mixture(project(tmp_path)).manifest()
+    assert (cut.shards, cut.sources) == (whole.shards, whole.sources)
+
+
 def test_a_unit_that_failed_counts_only_if_the_stream_needs_it(tmp_path):
     recipe = project(tmp_path)
     folder = mixture_folder(recipe)
@@ -169,16 +184,6 @@ def test_a_shard_that_comes_out_differently_is_not_stored(tmp_path):
     with pytest.raises(DamagedError, match="other tokens"):
         build_shard(folder, replace(folder.plan(), seed=1), 0)
     assert snapshot(folder.location) == before
-
-
-def test_what_cannot_be_trained_on_is_skipped_and_counted(tmp_path):
-    project(tmp_path)
-    write_jsonl(tmp_path / "web.jsonl", [{"text": text} for text in [None, "", *texts()]])
-    folder = build_mixture(project(tmp_path, "mixture.unit_bytes=1M"))
-    assert folder.manifest().sources["web"].skipped == {"empty document": 2}
-    skipped = Counter()
-    kept = usable(Repository("r", [("a", "1"), ("b", None), ("a", "2"), ("c", "")]), skipped)
-    assert (kept.files, skipped) == ([("a", "1"), ("c", "")], {"null file": 1, "repeated path": 1})
 
 
 @given(st.text("ab\n", min_size=1, max_size=80), st.integers(1, 20))
@@ -217,3 +222,9 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"a": 1}))
     with pytest.raises(DataError, match="cannot be loaded"):
         load_tokenizer(str(tmp_path))
+
+
+def test_a_tokenizer_loads_from_a_bucket(built, bucket):
+    folder = built[1].folder
+    Store(bucket).write("model/tokenizer.json", folder.store.read(folder.tokenizer_key))
+    assert load_tokenizer(f"{bucket}/model") == load_tokenizer(folder.store.path(folder.tokenizer_key))

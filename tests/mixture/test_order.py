@@ -11,7 +11,7 @@ from tokenloom import TARGET_SOURCE_TOKENS, TokenCreditScheduler
 from tokenloom.storage.mixtures import Plan, Stream
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.draws import permutation, seed_of
-from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS, place_shard, shard_count
+from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS, place_shard, row_sources, rows_of_windows, shard_count
 
 some_quotas = st.lists(st.integers(1, 12), min_size=1, max_size=5).flatmap(
     lambda weights: st.tuples(st.integers(1, 90), st.integers(0, 1)).map(
@@ -106,3 +106,21 @@ def test_no_stretch_of_a_stream_fills_a_step():
 def test_draws_never_change_since_stored_plans_depend_on_them():
     assert seed_of(0, "span", "code") == 17081168794259470368
     assert permutation(8, 0, "span").tolist() == [5, 2, 6, 7, 1, 3, 4, 0]
+
+
+@given(some_quotas, st.integers(1, 3), st.integers(1, 3), st.sampled_from([1, 2, 4, 12]))
+@example({"a": 7501, "b": 2500}, 2, 1, 4)
+@example({"a": 5000, "b": 4999, "c": 1}, 2, 2, 2)
+def test_guessing_that_turns_repeat_never_departs_from_the_rule(quotas, seq_len, turn_rows, stretch):
+    order = row_sources(tuple(quotas.items()), seq_len, turn_rows, stretch)
+    assert [list(quotas)[index] for index in order] == [name for name, _ in scheduled(quotas, seq_len, turn_rows)]
+
+
+@given(some_quotas, st.integers(1, 9))
+def test_each_window_leads_back_to_its_row(quotas, seq_len):
+    plan = plan_of(quotas, seq_len, 50, 1, block_rows=4, span_rows=24)
+    rows = placed_rows(plan)
+    for name, quota in quotas.items():
+        offsets = np.arange(0, quota, seq_len)
+        found = rows_of_windows(plan, name, offsets // seq_len)
+        assert [rows[row][:2] for row in found] == [(name, offset) for offset in offsets]

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,20 +14,10 @@ from support import wait_for
 
 from tokenloom.configs.errors import DamagedError, RecipeError, TokenloomError
 from tokenloom.storage import locks
-from tokenloom.storage.arrays import Ragged
-from tokenloom.storage.pieces import FRAME_TOKENS, Documents, find_piece, read_tokens, write_piece
 from tokenloom.storage.records import read_record, read_table, write_record
 from tokenloom.storage.runs import RunFolder, Standing
 from tokenloom.storage.stages import Binding, Failure
 from tokenloom.storage.store import Store
-
-
-def test_a_write_that_fails_half_way_leaves_nothing(store):
-    with pytest.raises(ZeroDivisionError), write_piece(store, "key", "file") as piece:
-        piece.add(Documents(Ragged.of([np.ones(3 * FRAME_TOKENS, np.int32)]), ["a"], [0]))
-        raise ZeroDivisionError
-    assert store.keys("") == []
-    assert find_piece(store, "key") is None
 
 
 def test_the_first_creator_wins(store):
@@ -62,33 +51,6 @@ def test_a_cut_record_is_named_as_damaged(store):
 def test_a_missing_bucket_is_explained(s3_server):
     with pytest.raises(RecipeError, match="Check that the bucket exists"):
         Store("s3://no-such-bucket/x").check_writable()
-
-
-@pytest.mark.parametrize("largest", [255, 65_535, 65_536, 2**24])
-def test_any_range_of_a_piece_reads_back_whatever_the_size_of_its_ids(store, largest):
-    ids = np.random.default_rng(0).integers(0, largest + 1, 2 * FRAME_TOKENS + 5, dtype=np.int32)
-    ids[7] = largest
-    with write_piece(store, "key", "file") as piece:
-        piece.add(Documents(Ragged.of([ids[:100]]), ["a"], [0]))
-        piece.add(Documents(Ragged.of([ids[100:]]), ["b"], [1]))
-    ranges = [
-        (0, len(ids)),
-        (FRAME_TOKENS - 1, FRAME_TOKENS + 1),
-        (FRAME_TOKENS, 2 * FRAME_TOKENS),
-        (len(ids) - 1, len(ids)),
-    ]
-    for (start, end), found in zip(ranges, read_tokens(store, [("key", *each) for each in ranges]), strict=True):
-        assert found.tolist() == ids[start:end].tolist()
-
-
-def test_a_flipped_bit_in_a_piece_never_becomes_a_token(store):
-    with write_piece(store, "key", "file") as piece:
-        piece.add(Documents(Ragged.of([np.random.default_rng(0).integers(0, 256, 999, dtype=np.int32)]), ["a"], [0]))
-    data = bytearray(store.read("pieces/key/tokens.bin"))
-    data[500] ^= 1
-    store.write("pieces/key/tokens.bin", bytes(data))
-    with pytest.raises(DamagedError, match=r"Delete .*pieces/key"):
-        read_tokens(store, [("key", 0, 999)])
 
 
 def test_a_save_that_dies_keeps_the_checkpoints_before_it(store):

@@ -25,3 +25,6 @@ def print_mixture(recipe: Recipe) -> None:
             print(
                 f"  Skipped in {name}: {', '.join(f'{reason} {count:,}' for reason, count in source.skipped.items())}"
             )
+        if source.epochs > 1:
+            print(f"  {name} repeats: {source.epochs:.2f} epochs")
+    print(f"  Report: {folder.store.location(folder.report_key)}")

@@ -28,3 +28,8 @@ def print_table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
 
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Data may hold escape sequences, which a terminal would obey."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)

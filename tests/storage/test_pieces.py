@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from tokenloom.configs.errors import DamagedError
+from tokenloom.storage.pieces import FRAME_TOKENS, find_piece, free_tokens, piece_writer, read_tokens
+
+
+def write_piece(store, *batches):
+    with piece_writer(store) as piece:
+        for ids in batches:
+            piece.ids.add(ids)
+        piece.commit("key", "file", {}, {})
+
+
+def test_a_write_that_fails_half_way_leaves_nothing(store):
+    with pytest.raises(ZeroDivisionError), piece_writer(store) as piece:
+        piece.ids.add(np.ones(3 * FRAME_TOKENS, np.int32))
+        raise ZeroDivisionError
+    assert store.keys("") == []
+    assert find_piece(store, "key") is None
+
+
+@pytest.mark.parametrize("largest", [255, 65_535, 65_536, 2**24])
+def test_any_range_of_a_piece_reads_back_whatever_the_size_of_its_ids(store, largest):
+    ids = np.random.default_rng(0).integers(0, largest + 1, 2 * FRAME_TOKENS + 5, dtype=np.int32)
+    ids[7] = largest
+    write_piece(store, ids[:100], ids[100:])
+    ranges = [
+        (0, len(ids)),
+        (FRAME_TOKENS - 1, FRAME_TOKENS + 1),
+        (FRAME_TOKENS, 2 * FRAME_TOKENS),
+        (len(ids) - 1, len(ids)),
+    ]
+    for (start, end), found in zip(ranges, read_tokens(store, [("key", *each) for each in ranges]), strict=True):
+        assert found.tolist() == ids[start:end].tolist()
+
+
+def test_a_flipped_bit_in_a_piece_never_becomes_a_token(store):
+    write_piece(store, np.random.default_rng(0).integers(0, 256, 999, dtype=np.int32))
+    data = bytearray(store.read("pieces/key/tokens.bin"))
+    data[500] ^= 1
+    store.write("pieces/key/tokens.bin", bytes(data))
+    with pytest.raises(DamagedError, match=r"Delete .*pieces/key"):
+        read_tokens(store, [("key", 0, 999)])
+
+
+def test_tokens_that_vanish_during_a_run_are_explained(store):
+    write_piece(store, np.arange(9, dtype=np.int32))
+    free_tokens(store, "key")
+    with pytest.raises(DamagedError, match="Run again to tokenize"):
+        read_tokens(store, [("key", 0, 9)])
