@@ -1,43 +1,105 @@
-"""The mixture's worker processes. They run under Dask, which replaces a worker that is killed."""
+"""The mixture's workers, under Dask: processes on this machine, or those of the recipe's scheduler."""
 
 import logging
 import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 import dask.config
 from distributed import LocalCluster
+from distributed.protocol.pickle import dumps
+from prefect import Task
+from prefect.context import FlowRunContext, serialize_context
+from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 from prefect.runtime import flow_run
 from prefect_dask.task_runners import DaskTaskRunner
 
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.flows.dispatch import Dispatcher
+from tokenloom.flows.forkserver import ONE_THREAD, START_METHOD, environment, start_forkserver
+from tokenloom.flows.remote import CONNECT_SECONDS, check_access, check_code, reaching
 from tokenloom.flows.runners import Recorded
+from tokenloom.flows.workers import run_task, send_logs
+from tokenloom.storage.store import Store
 from tokenloom.tasks.processes import KEEP_FREED_MEMORY, cores
 
 
-class Processes(Recorded, DaskTaskRunner):
-    """Dask leaves its workers' variables in this process, where they would hold the next stage to one thread."""
+class _Cluster(DaskTaskRunner):
+    """prefect-dask's runner, but for `submit`. Its own sends and rebuilds the flow's context for every task."""
 
-    def __enter__(self) -> Any:
-        self._environment = dict(os.environ)
-        return super().__enter__()
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        """Connects, or starts the local cluster, on first use."""
+        recipe = flow_run.parameters["recipe"]
+        if address := recipe.mixture.scheduler:
+            self.address, self.client_kwargs["timeout"] = address, CONNECT_SECONDS
+            with reaching(address):
+                check_code(self.client, address)
+                check_access(self.client, Store(recipe.store))
+        else:
+            self._exit_stack.enter_context(environment({}))  # Dask leaves its workers' variables in ours
+        dispatcher = Dispatcher(self.client)
+        self._exit_stack.push(lambda _, error, __: self._finish(dispatcher, error))
+        return dispatcher
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        try:
-            super().__exit__(kind, error, traceback)
-        finally:
-            for name in set(os.environ) - set(self._environment):
-                del os.environ[name]
-            os.environ.update(self._environment)
+    @cached_property
+    def _flow_context(self) -> bytes:
+        return dumps(serialize_context())
+
+    def submit(  # type: ignore[override]
+        self,
+        task: Task[Any, Any],
+        parameters: dict[str, Any],
+        wait_for: Iterable[Any] | None = None,
+        dependencies: dict[str, Any] | None = None,
+    ) -> PrefectFuture[Any]:
+        """Futures among the parameters or in `wait_for` are waited for here, so no worker holds another's result."""
+        call = {
+            "task": task,
+            "parameters": {name: _settled(value) for name, value in parameters.items()},
+            "wait_for": [_settled(each) for each in wait_for or ()],
+            "dependencies": dependencies,
+        }
+        run_id = uuid4()
+        arguments = (self._flow_context, dumps(call), run_id)
+        return PrefectConcurrentFuture(run_id, self.dispatcher.submit(task.name, run_task, *arguments))
+
+    def _finish(self, dispatcher: Dispatcher, error: BaseException | None) -> None:
+        dispatcher.give_up("The flow ended before this task did.")
+        if not self.address and isinstance(error, Exception | None):
+            with suppress(OSError):
+                self.client.run(send_logs, on_error="ignore")
+
+
+class Processes(Recorded, _Cluster):
+    """Runs a flow's tasks on its `recipe` parameter's cluster. A killed worker's tasks go to another."""
+
+
+def _settled(value: Any) -> Any:
+    if isinstance(value, PrefectFuture):
+        value.wait()
+        return value.state
+    return value
 
 
 def worker_count(mixture: MixtureBlock) -> int:
+    """The tasks that can run at once. On a scheduler's cluster that changes as workers come and go."""
+    if mixture.scheduler and (context := FlowRunContext.get()) and isinstance(context.task_runner, Processes):
+        return context.task_runner.dispatcher.slots
     return mixture.workers or cores()
 
 
 def local_cluster() -> LocalCluster:
     """Started by the flow's first task, with as many workers as the flow's recipe asks for."""
-    one_thread = {f"{library}_THREADS": "1" for library in ("RAYON_NUM", "FASTOKENS_BPE", "OMP_NUM", "OPENBLAS_NUM")}
-    settings = {"worker.profile.enabled": False, "nanny.pre-spawn-environ": one_thread | KEEP_FREED_MEMORY}
+    start_forkserver()
+    settings = {
+        "worker.profile.enabled": False,
+        "worker.multiprocessing-method": START_METHOD,
+        "nanny.pre-spawn-environ": ONE_THREAD | KEEP_FREED_MEMORY,
+    }
     with dask.config.set({f"distributed.{key}": value for key, value in settings.items()}):
         return LocalCluster(
             n_workers=worker_count(flow_run.parameters["recipe"].mixture),
@@ -47,4 +109,5 @@ def local_cluster() -> LocalCluster:
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             silence_logs=logging.CRITICAL,
+            env=dict(os.environ),  # the fork server may be older than a change to it
         )

@@ -1,48 +1,62 @@
 """Where a flow's tasks run. Each runner ends only once Prefect's API holds its task runs."""
 
-import logging
 import time
+from contextlib import suppress
 from typing import Any
 
-from prefect import get_client
-from prefect.futures import PrefectFuture
+import httpx
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.context import SyncClientContext
+from prefect.futures import PrefectConcurrentFuture
 from prefect.runtime import flow_run
+from prefect.states import Crashed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-_RECORDING_SECONDS = 60
-_ENDED = ["Completed", "Failed", "Crashed", "Cancelled", "NotReady"]
+from tokenloom.tasks.progress import console
 
-log = logging.getLogger(__name__)
+_RECORDING_SECONDS = 60
+_ENDED = ["Completed", "Failed", "Crashed", "Cancelled", "NotReady", "TimedOut"]
 
 
 class Recorded(TaskRunner[Any]):
     """Task runs reach the API as events, which are lost if their process or an embedded server exits first."""
 
     def __enter__(self) -> Any:
-        self._futures: list[PrefectFuture[Any]] = []
+        self._futures: list[PrefectConcurrentFuture[Any]] = []
         return super().__enter__()
 
     def submit(self, *args: Any, **kwargs: Any) -> Any:
         self._flow_run = flow_run.id
-        self._futures.append(super().submit(*args, **kwargs))  # type: ignore[safe-super]
-        return self._futures[-1]
+        self._futures.append(future := super().submit(*args, **kwargs))  # type: ignore[safe-super]
+        return future
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        try:
-            if self._futures and isinstance(error, Exception | None):  # after Ctrl-C, leave at once
-                self._wait_until_recorded()
-        finally:
-            super().__exit__(kind, error, traceback)
+        super().__exit__(kind, error, traceback)
+        if self._futures and isinstance(error, Exception | None):  # after Ctrl-C, leave at once
+            # What the store holds stands, even if the API has gone away.
+            with suppress(httpx.HTTPError), SyncClientContext.get_or_create() as context:
+                self._record(context.client)
 
-    def _wait_until_recorded(self) -> None:
-        ended = {"flow_runs": {"id": {"any_": [self._flow_run]}}, "task_runs": {"state": {"name": {"any_": _ENDED}}}}
-        deadline = time.monotonic() + _RECORDING_SECONDS
-        with get_client(sync_client=True) as client:
-            while (count := client.request("POST", "/task_runs/count", json=ended).json()) < len(self._futures):
-                if time.monotonic() > deadline:
-                    log.warning("Prefect has recorded only %d of %d task runs so far.", count, len(self._futures))
-                    return
-                time.sleep(0.1)
+    def _record(self, client: SyncPrefectClient) -> None:
+        started = [each for each in self._futures if not each.wrapped_future.cancelled()]
+        lost = {str(each.task_run_id): error for each in started if (error := each.wrapped_future.exception())}
+        self._wait_until_recorded(client, len(started) - len(lost))
+        if lost:  # a task whose worker died has nobody left to end its run
+            unended = self._runs_that({"type": {"any_": ["PENDING", "RUNNING", "SCHEDULED"]}})
+            for run in client.request("POST", "/task_runs/filter", json=unended).json():
+                if run["id"] in lost:
+                    client.set_task_run_state(run["id"], Crashed(message=str(lost[run["id"]])), force=True)
+
+    def _wait_until_recorded(self, client: SyncPrefectClient, expected: int) -> None:
+        ended, deadline = self._runs_that({"name": {"any_": _ENDED}}), time.monotonic() + _RECORDING_SECONDS
+        while (count := client.request("POST", "/task_runs/count", json=ended).json()) < expected:
+            if time.monotonic() > deadline:
+                console.print(f"Prefect has recorded only {count:,} of {expected:,} task runs so far.")
+                return
+            time.sleep(0.1)
+
+    def _runs_that(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {"flow_runs": {"id": {"any_": [self._flow_run]}}, "task_runs": {"state": state}}
 
 
 class Threads(Recorded, ThreadPoolTaskRunner[Any]):

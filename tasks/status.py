@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.configs.errors import ChangedError, RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.tasks.bindings import check_binding
 from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
@@ -27,9 +27,9 @@ def stage_status(recipe: Recipe, stage: str) -> StageStatus:
     location, unchecked = folder.location, None
     try:
         check_binding(recipe, stage)
+    except ChangedError as error:
+        return StageStatus(stage, "changed", progress, location, str(error), missing)
     except RecipeError as error:
-        if str(error).startswith(f"{location} was made with"):
-            return StageStatus(stage, "changed", progress, location, str(error), missing)
         unchecked = f"Its input cannot be compared with what it was made from. {error}"
     if is_done(recipe, stage):
         return StageStatus(stage, "done", progress, location, unchecked, missing)

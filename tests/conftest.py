@@ -12,7 +12,7 @@ from tokenloom.storage.store import Store
 
 pytest.register_assert_rewrite("servers", "support")
 from servers import moto, proxy_before  # noqa: E402
-from support import prefect_server  # noqa: E402
+from support import build_mixture, exact_digest, prefect_server, project  # noqa: E402
 
 for inherited in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DASK_", "TOKENLOOM_"))]:
     del os.environ[inherited]
@@ -87,6 +87,14 @@ def store(request, tmp_path):
     return Store(
         str(tmp_path / "store") if request.param == "folder" else f"{request.getfixturevalue('bucket')}/prefix"
     )
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """The digest of the small project's rows, built on this machine with no fault."""
+    recipe = project(tmp_path_factory.mktemp("unbroken"))
+    build_mixture(recipe)
+    return exact_digest(recipe)
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,11 @@ import http.client
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,7 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 import s3fs
-from support import wait_for
+from support import command, is_alive, wait_for
 
 
 def free_ports(count):
@@ -31,11 +33,19 @@ def is_listening(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
+def kill_tree(root):
+    if root.poll() is None:
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        root.wait()
+
+
 class Server:
     """A process that is killed, with its children, when the block ends."""
 
-    def __init__(self, command, is_ready=lambda: True, **options):
-        self.command, self.is_ready, self.options = list(map(str, command)), is_ready, options
+    def __init__(self, words, is_ready=lambda: True, **options):
+        self.command, self.is_ready, self.options = list(map(str, words)), is_ready, options
 
     def start(self):
         self.process = psutil.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **self.options)
@@ -48,13 +58,45 @@ class Server:
         return self
 
     def kill(self, *_):
-        if self.process.poll() is None:
-            for process in [self.process, *self.process.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            self.process.wait()
+        kill_tree(self.process)
 
     __enter__, __exit__ = start, kill
+
+
+class Running:
+    """A Tokenloom command in the background. No process of its outlives the block."""
+
+    def __init__(self, *arguments, env=None):
+        self._output = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        streams = {"stdout": self._output, "stderr": self._output}
+        self.process = psutil.Popen(
+            command(*arguments), env=os.environ | {"PYTHONFAULTHANDLER": "1"} | (env or {}), **streams
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._output:
+            kill_tree(self.process)
+
+    def output(self):
+        return os.pread(self._output.fileno(), 2**20, 0).decode(errors="replace")
+
+    def wait_for(self, condition):
+        wait_for(lambda: self.process.poll() is not None or condition())
+        assert self.process.poll() is None, self.output()
+
+    def workers(self):
+        """The local workers, which are the children of the fork server."""
+        return [worker for child in self.process.children() for worker in child.children() if is_alive(worker)]
+
+    def finish(self, status=0):
+        if psutil.wait_procs([self.process], timeout=600)[1]:
+            self.process.send_signal(signal.SIGABRT)  # prints where each thread hangs
+        assert self.process.wait() == status, self.output()
+        assert "Traceback" not in self.output(), self.output()
+        return self.output()
 
 
 @contextmanager
@@ -87,13 +129,13 @@ def seaweed(folder):
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [
+    words = [
         *("weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
         *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=200", "-s3", "-s3.port.iceberg=0"),
         *(f"-s3.config={folder}/s3.json", *(f"-{name}={port}" for name, port in ports.items())),
     ]
     with (
-        Server(command, lambda: is_listening(ports["s3.port"]), cwd=folder) as server,
+        Server(words, lambda: is_listening(ports["s3.port"]), cwd=folder) as server,
         endpoint(f"http://127.0.0.1:{ports['s3.port']}"),
     ):
         s3fs.S3FileSystem().mkdir("weed")
@@ -168,17 +210,26 @@ def proxy_before(upstream):
 def dask_scheduler(folder):
     """Yields the server, whose `address` is set."""
     port, dashboard = free_ports(2)
-    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--host", "127.0.0.1", "--port", port]
+    words = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--host", "127.0.0.1", "--port", port]
     options = ["--no-dashboard", "--dashboard-address", f"127.0.0.1:{dashboard}"]
-    with Server([*command, *options], lambda: is_listening(port), cwd=folder) as server:
+    with Server([*words, *options], lambda: is_listening(port), cwd=folder) as server:
         server.address = f"tcp://127.0.0.1:{port}"
         yield server
 
 
-def dask_worker(scheduler, folder, env=None, python=(sys.executable,)):
+def dask_worker(scheduler, folder, env=None, threads=1, python=(sys.executable,)):
     """A worker with no nanny to replace it, which keeps its temporary files in a folder of its own."""
     folder.mkdir()
-    command = [*python, "-m", "distributed.cli.dask_worker", scheduler.address, "--host", "127.0.0.1", "--nthreads", 1]
+    words = [
+        *python,
+        "-m",
+        "distributed.cli.dask_worker",
+        scheduler.address,
+        "--host",
+        "127.0.0.1",
+        "--nthreads",
+        threads,
+    ]
     options = ["--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--name", folder.name]
     own = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"} | {"TMPDIR": str(folder)}
-    return Server([*command, *options], cwd=folder, env=own | (env or {}))
+    return Server([*words, *options], cwd=folder, env=own | (env or {}))

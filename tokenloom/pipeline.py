@@ -1,9 +1,12 @@
 """Runs a recipe from this process: the checks first, and Prefect only if there is work."""
 
+import importlib
 from collections.abc import Sequence
 
+from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
-from tokenloom.server import prefect_api
+from tokenloom.flows.forkserver import start_forkserver
+from tokenloom.server import prefect_api, set_prefect_defaults
 from tokenloom.storage.faults import is_s3_error, other_fault
 from tokenloom.tasks import stages
 from tokenloom.tasks.preflight import preflight
@@ -20,7 +23,7 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     pending = preflight(recipe, [stage] if stage else recipe.stages, restart, shards)
     try:
         if pending:
-            _work(recipe, stage, restart, shards)
+            _work(recipe, stage, restart, shards, mixture=recipe.mixture if "mixture" in pending else None)
     except Exception as error:
         if not is_s3_error(error):
             raise
@@ -28,14 +31,28 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     return pending
 
 
-def _work(recipe: Recipe, stage: str | None, restart: str | None, shards: Sequence[int]) -> None:
-    with prefect_api():
-        from tokenloom.flows import mixture
+def _work(
+    recipe: Recipe, stage: str | None, restart: str | None, shards: Sequence[int], mixture: MixtureBlock | None
+) -> None:
+    """`mixture` is given if it has work to do. Its workers, the flows and the server all load at the same time."""
+    set_prefect_defaults()
+    if mixture and not mixture.scheduler:
+        start_forkserver()
+    with prefect_api(meanwhile=lambda: _load_flows(mixture)):
         from tokenloom.flows import run as flows
+        from tokenloom.flows.mixture import materialize
 
         for location in stages.restart(recipe, restart) if restart else ():
             console.print(f"Set aside: {location}", soft_wrap=True)
         if shards:
-            mixture.materialize(recipe, list(shards))
+            materialize(recipe, list(shards))
         else:
             (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
+
+
+def _load_flows(mixture: MixtureBlock | None) -> None:
+    importlib.import_module("tokenloom.flows.run")
+    if mixture and mixture.scheduler:
+        from tokenloom.flows.remote import check_scheduler
+
+        check_scheduler(mixture.scheduler)

@@ -1,13 +1,15 @@
 """The Prefect API that a command talks to: the user's own server, or one embedded for the command's lifetime."""
 
 import fcntl
+import gc
 import os
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.tasks.processes import Child
@@ -33,53 +35,88 @@ def set_prefect_defaults() -> None:
 
 
 @contextmanager
-def prefect_api() -> Iterator[None]:
+def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """`meanwhile` is called while an embedded server starts, and so must not need the API."""
     set_prefect_defaults()
-    from prefect import get_client
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+    with ExitStack() as held:
+        starting = None
+        if not os.environ.get("PREFECT_API_URL"):  # a profile may yet name a server, but finding out takes a second
+            background = held.enter_context(ThreadPoolExecutor(1))
+            server = held.enter_context(Child("embedded Prefect server", __name__))
+            starting = background.submit(server.call, "start_unless_named")
+        with _collection_paused():
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
+            from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-    settings = get_current_settings()
-    if settings.api.url:
-        with get_client(sync_client=True) as client:
-            if error := client.api_healthcheck():
-                raise RecipeError(
-                    f"The Prefect server at {settings.api.url} does not answer ({error}). Start it, or unset "
-                    "PREFECT_API_URL in the environment and in your Prefect profile to use an embedded one."
-                )
+            if not (named := get_current_settings().api.url):
+                console.print("Starting an embedded Prefect server.")
+            meanwhile()
+        if named:
+            held.close()
+            _check_named(named)
+        else:
+            assert starting
+            held.enter_context(temporary_settings({PREFECT_API_URL: starting.result()}))
+            held.callback(EventsWorker.drain_all, timeout=10)
+            held.callback(APILogWorker.drain_all, timeout=10)
         yield
-        return
-    console.print("Starting an embedded Prefect server.")
-    settings.home.mkdir(parents=True, exist_ok=True)
-    with Child("embedded Prefect server", __name__) as server:
-        with open(settings.home / "tokenloom.lock", "a") as migrating:  # two first starts would both create the tables
-            fcntl.flock(migrating, fcntl.LOCK_EX)
-            url = server.call("start_embedded")
-        with temporary_settings({PREFECT_API_URL: url}):
-            try:
-                yield
-            finally:
-                APILogWorker.drain_all(timeout=10)
-                EventsWorker.drain_all(timeout=10)
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """A fifth of the time of importing Prefect goes to looking for garbage, of which it makes none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _check_named(url: str) -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise RecipeError(
+                f"The Prefect server at {url} does not answer ({error}). Start it, or unset "
+                "PREFECT_API_URL in the environment and in your Prefect profile to use an embedded one."
+            )
+
+
+def start_unless_named() -> str:
+    """The URL of the server that the user's profile names, or else of one embedded in this process."""
+    os.environ.setdefault("PREFECT_API_BLOCKS_REGISTER_ON_START", "false")  # a second, for forms that only the UI shows
+    with _collection_paused():
+        from prefect.settings import get_current_settings
+
+        url = get_current_settings().api.url or start_embedded()
+        gc.freeze()
+    return url
 
 
 def start_embedded() -> str:
     """Serve the API on a free loopback port, from a thread of this process, and return its URL."""
     import uvicorn
     from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
 
+    (home := get_current_settings().home).mkdir(parents=True, exist_ok=True)
     listener = socket.create_server(("127.0.0.1", 0))
     server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on"))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-    thread.start()
-    while not server.started:
-        if not thread.is_alive():
-            raise TokenloomError(
-                "The embedded Prefect server did not start, for the reason above. "
-                "Set PREFECT_HOME to an empty folder, or PREFECT_API_URL to a server of your own."
-            )
-        time.sleep(0.05)
+    with open(home / "tokenloom.lock", "a") as migrating:  # two first starts would both create the tables
+        fcntl.flock(migrating, fcntl.LOCK_EX)
+        thread.start()
+        while not server.started:
+            if not thread.is_alive():
+                raise TokenloomError(
+                    "The embedded Prefect server did not start, for the reason above. "
+                    "Set PREFECT_HOME to an empty folder, or PREFECT_API_URL to a server of your own."
+                )
+            time.sleep(0.02)
     return f"http://127.0.0.1:{listener.getsockname()[1]}/api"
 
 

@@ -1,6 +1,5 @@
 """Requests to the Hugging Face Hub: byte ranges of a frozen file, and patience with rate limits and faults."""
 
-import logging
 import re
 import time
 from collections.abc import Generator
@@ -11,8 +10,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIs
 from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from tokenloom.configs.errors import PassingError, RecipeError, TokenloomError, VanishedError
-
-log = logging.getLogger(__name__)
+from tokenloom.tasks.progress import console
 
 HUB_ERRORS = (httpx.HTTPError, OfflineModeIsEnabled)
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
@@ -53,7 +51,8 @@ class Patience:
             self._wait_for_window(error.response.headers)
         elif self._delays_left:
             delay = self._delays_left.pop(0)
-            log.warning("The Hub failed on %s (%s). Trying again in %g s.", self._subject, cause_of(error), delay)
+            notice = f"The Hub failed on {self._subject} ({cause_of(error)}). Trying again in {delay:g} s."
+            console.print(notice, soft_wrap=True)
             time.sleep(delay)
         else:
             raise PassingError(
@@ -70,7 +69,7 @@ class Patience:
                 f"The Hub's rate limit holds {self._subject} back for over {RATE_LIMIT_PATIENCE // 60} minutes. "
                 "Set HF_TOKEN on every worker for a higher limit, or use fewer workers."
             ) from None
-        log.warning("The Hub's rate limit is reached. Waiting %d s for %s.", seconds, self._subject)
+        console.print(f"The Hub's rate limit is reached. Waiting {seconds} s for {self._subject}.", soft_wrap=True)
         time.sleep(seconds)
 
 

@@ -1,10 +1,15 @@
 """The bundled 30B recipe at a small total, through real workers and the real Hub client, against a local server."""
 
 import pytest
-from hub_server import HubServer
-from support import build_mixture, cli, exact_digest, repositories, texts
+from hub_server import STACK_NAME, HubServer, config
+from support import build_mixture, cli, exact_digest, repositories, snapshot, texts
 
 from tokenloom import load_recipe
+from tokenloom.tasks.folders import mixture_folder
+from tokenloom.tasks.mixture.inputs import freeze_tokenizer
+from tokenloom.tasks.mixture.streams import FirstPass
+from tokenloom.tasks.mixture.units import tokenize_unit
+from tokenloom.tasks.stages import attempt
 
 SMALL = (
     "mixture.total_tokens=8000",
@@ -23,9 +28,9 @@ def hub(tmp_path, monkeypatch):
         yield server
 
 
-def materialize(*settings, status=0):
+def materialize(*settings, status=0, flags=()):
     options = [part for setting in (*SMALL, *settings) for part in ("--set", setting)]
-    return cli("materialize", "nanocoder", "--workers", 2, *options, status=status)
+    return cli("materialize", "nanocoder", "--workers", 2, *options, *flags, status=status)
 
 
 @pytest.mark.usefixtures("api")
@@ -46,3 +51,23 @@ def test_a_wrong_config_is_refused_before_any_work(tmp_path):
     output = materialize("store=store", "mixture.sources.fineweb_edu.dataset.config=sample-100B", status=2)
     assert "mixture.sources.fineweb_edu: The data set HuggingFaceFW/fineweb-edu has no config sample-100B" in output
     assert not (tmp_path / "store/mixtures").exists()
+
+
+@pytest.mark.usefixtures("api")
+def test_a_vanished_revision_is_named_and_relisting_keeps_the_finished_pieces(hub, tmp_path):
+    build_mixture(calm := load_recipe("nanocoder", [*SMALL, "store=calm"]))
+    recipe = load_recipe("nanocoder", [*SMALL, "store=store"])
+    folder = mixture_folder(recipe)
+    with attempt(recipe, "mixture"):
+        freeze_tokenizer(folder, recipe.mixture)
+        tokenize_unit(FirstPass(folder, recipe.mixture).next_wave(1, {})[0])
+    finished = snapshot(tmp_path / "store/pieces")
+    commit = folder.file_lists().sources["stack_v3"][0].url.partition("@")[2][:40]
+    hub.publish(STACK_NAME, hub.files(STACK_NAME), [config("default", train="data/*")])
+    hub.vanish(STACK_NAME, commit)
+
+    output = materialize("store=store", status=1)
+    assert f"{STACK_NAME} at commit {commit}" in output and "--relist stack_v3" in output
+    materialize("store=store", flags=["--relist", "stack_v3"])
+    assert finished and finished.items() <= snapshot(tmp_path / "store/pieces").items()
+    assert exact_digest(recipe) == exact_digest(calm)

@@ -149,11 +149,11 @@ def test_planned_ranges_read_in_any_order_give_the_files_bytes(ranges, reads):
             cursors[number % len(cursors)] += len(block)
 
 
-def test_a_429_is_waited_out_for_as_long_as_it_says(hub, waits, caplog):
+def test_a_429_is_waited_out_for_as_long_as_it_says(hub, waits, capsys):
     dataset, units = listed(hub, FORMS["a.parquet"])
     hub.fail("resolve", 429, times=9, seconds=120)
     assert (read(dataset, units), waits) == (TEXTS, [121] * 9)
-    assert "rate limit is reached. Waiting 121 s" in caplog.text
+    assert "rate limit is reached. Waiting 121 s" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -1,6 +1,7 @@
 """The store against servers that fail, disks that fill, and writers that are killed."""
 
 import errno
+import os
 import random
 import socket
 import subprocess
@@ -97,6 +98,20 @@ def test_a_large_object_is_never_in_memory_twice(bucket, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 1.6 * size
     finally:
         tracemalloc.stop()
+
+
+def test_a_file_that_does_not_fit_is_explained_and_leaves_nothing(store, tmp_path):
+    (temp := tmp_path / "temp").mkdir()
+    write = (
+        "import sys, resource, pyarrow as pa; from tokenloom.storage.records import Store, write_table\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
+        "write_table(Store(sys.argv[1]), 'table', pa.table({'a': range(9999)}))"
+    )
+    settings = os.environ | {"TMPDIR": str(temp)}
+    done = subprocess.run([sys.executable, "-c", write, store.url], env=settings, stderr=-1, text=True, check=False)
+    assert f"StoreError: The disk of {store.url if store.is_folder else temp} on " in done.stderr
+    assert ("set TMPDIR" in done.stderr) != store.is_folder
+    assert (store.keys(""), list(temp.iterdir())) == ([], [])
 
 
 def test_a_sweep_frees_a_killed_writers_file_and_spares_a_living_ones(store, tmp_path, monkeypatch):

@@ -1,0 +1,93 @@
+"""What runs on a Dask worker: a Prefect task, and the checks before the first."""
+
+import asyncio
+import os
+import pickle
+import socket
+import threading
+from contextvars import Context, copy_context
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.objects import State
+from prefect.context import SyncClientContext, hydrated_context
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+from prefect.task_engine import run_task_sync
+
+from tokenloom.flows.forkserver import ONE_THREAD
+from tokenloom.storage.faults import StoreError
+from tokenloom.storage.store import Store
+
+_SENDING_SECONDS = 1
+
+
+def run_task(flow_context: bytes, call: bytes, task_run_id: UUID) -> State[Any]:
+    return _hydrated(flow_context).copy().run(_run, call, task_run_id)
+
+
+@lru_cache(maxsize=4)
+def _hydrated(flow_context: bytes) -> Context:
+    """Rebuilding the flow run's context and its API client takes 100 ms, so it is done once and not for each task."""
+    os.environ.update(ONE_THREAD | dict(os.environ))  # the encoder reads these at its first use
+
+    def hydrate() -> Context:
+        with hydrated_context(pickle.loads(flow_context)):
+            context = copy_context()
+        context.run(lambda: SyncClientContext().__enter__())
+        return context
+
+    return Context().run(hydrate)
+
+
+def _run(call: bytes, task_run_id: UUID) -> Any:
+    state = run_task_sync(**pickle.loads(call), task_run_id=task_run_id, return_type="state")
+    # Once the flow has a result, the API has its events too, whatever becomes of this worker.
+    sending = threading.Thread(target=EventsWorker.instance().wait_until_empty, daemon=True)
+    sending.start()
+    sending.join(_SENDING_SECONDS)
+    return state
+
+
+async def send_logs() -> None:
+    await asyncio.to_thread(APILogWorker.drain_all, timeout=10)
+
+
+async def find_obstacle(flow_context: bytes, store: Store, probe: str) -> str | None:
+    """Why this worker cannot take part, with the remedy, or None if it can."""
+    return await asyncio.to_thread(lambda: _store_obstacle(store, probe) or _api_obstacle(flow_context))
+
+
+def _store_obstacle(store: Store, probe: str) -> str | None:
+    try:
+        if store.impatient.exists(probe):
+            store.sweep()
+            return None
+        cause = "it finds other contents there"
+    except StoreError as error:
+        cause = str(error).partition("\n")[0].partition(" cannot be read: ")[2].rstrip(".")
+    remedy = (
+        "Mount that folder at the same path on every worker, or set `store` to an s3:// URL."
+        if store.is_folder
+        else "Start every worker with the same AWS_ variables as this command."
+    )
+    return f"does not see the store {store.url} from {socket.gethostname()}: {cause}.\n{remedy}"
+
+
+def _api_obstacle(flow_context: bytes) -> str | None:
+    with (
+        hydrated_context({"settings_context": pickle.loads(flow_context)["settings_context"]}),
+        temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+        get_client(sync_client=True) as client,
+    ):
+        if not (error := client.api_healthcheck()):
+            return None
+        url = get_current_settings().api.url
+    return (
+        f"cannot reach the Prefect API at {url} from {socket.gethostname()}: {error}.\n"
+        "An embedded server, like any on a loopback address, serves only its own machine. "
+        "Set PREFECT_API_URL to a Prefect server that every worker can reach."
+    )
