@@ -26,6 +26,12 @@ from tokenloom.flows.workers import run_task, send_logs
 from tokenloom.storage.store import Store
 from tokenloom.tasks.processes import KEEP_FREED_MEMORY, cores
 
+_LOCAL_SETTINGS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.multiprocessing-method": START_METHOD,
+    "distributed.nanny.pre-spawn-environ": ONE_THREAD | KEEP_FREED_MEMORY,
+}
+
 
 class _Cluster(DaskTaskRunner):
     """prefect-dask's runner, but for `submit`. Its own sends and rebuilds the flow's context for every task."""
@@ -41,6 +47,7 @@ class _Cluster(DaskTaskRunner):
                 check_access(self.client, Store(recipe.store))
         else:
             self._exit_stack.enter_context(environment({}))  # Dask leaves its workers' variables in ours
+            self._exit_stack.enter_context(dask.config.set(_LOCAL_SETTINGS))  # also for workers that are replaced
         dispatcher = Dispatcher(self.client)
         self._exit_stack.push(lambda _, error, __: self._finish(dispatcher, error))
         return dispatcher
@@ -95,19 +102,13 @@ def worker_count(mixture: MixtureBlock) -> int:
 def local_cluster() -> LocalCluster:
     """Started by the flow's first task, with as many workers as the flow's recipe asks for."""
     start_forkserver()
-    settings = {
-        "worker.profile.enabled": False,
-        "worker.multiprocessing-method": START_METHOD,
-        "nanny.pre-spawn-environ": ONE_THREAD | KEEP_FREED_MEMORY,
-    }
-    with dask.config.set({f"distributed.{key}": value for key, value in settings.items()}):
-        return LocalCluster(
-            n_workers=worker_count(flow_run.parameters["recipe"].mixture),
-            threads_per_worker=1,
-            memory_limit=0,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.CRITICAL,
-            env=dict(os.environ),  # the fork server may be older than a change to it
-        )
+    return LocalCluster(
+        n_workers=worker_count(flow_run.parameters["recipe"].mixture),
+        threads_per_worker=1,
+        memory_limit=0,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+        silence_logs=logging.CRITICAL,
+        env=dict(os.environ),  # the fork server may be older than a change to it
+    )

@@ -83,7 +83,7 @@ def _restore(jobs: Sequence[UnitJob]) -> None:
 def _assemble(folder: MixtureFolder, numbers: Sequence[int]) -> None:
     if failures := _gather({tasks.shard.submit(folder, number): number for number in numbers}, "assemble", "shards"):
         failed = sorted(failures)
-        causes = [f"{shard_name(number)}: {failures[number]}" for number in failed[:_CAUSES_SHOWN]]
+        causes = [f"{shard_name(each)}: {failures[each]}".replace("\n", " ") for each in failed[:_CAUSES_SHOWN]]
         summary = f"{len(failed)} of {len(numbers)} shards failed: {', '.join(map(str, failed))}."
         raise ShardsFailed("\n  ".join([summary, *causes]), failed)
 

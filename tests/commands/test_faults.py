@@ -125,7 +125,7 @@ def test_a_full_disk_is_explained_stops_the_run_early_and_leaves_nothing_partial
 
     done = with_little_room(recipe.store, command(*arguments))
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
-    assert re.search(f"The disk of {recipe.store} on .* has no room .*\n *Free some space", done.stderr)
+    assert re.search(f"The disk of {recipe.store} on .* has no room .* Free some space", done.stderr)
     assert len(api.task_runs("tiny-mixture")) < 30, "of 43 shards"
     assert not folder.manifest() and not folder.store.keys(".scratch")
     for number in folder.built_shards():
