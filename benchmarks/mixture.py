@@ -1,0 +1,155 @@
+"""Compares `materialize` with a bare loop on its encoder and with three peers: whole processes, two cores, one text.
+
+Each contender is timed on a small input and on a large one, in alternating rounds. The steady rate is the slope between
+the two medians, and start-up is what the slope leaves of the small run.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from corpus import MIN_BYTES
+from harness import CORES, code_source, disk_bytes, materialize, measure, mixture_in, scratch, text_source, verdict
+
+PEERS = ("datatrove", "datasets", "litdata")
+SETTINGS = list(itertools.product((CORES, 1), (256, 4096)))  # processes, and texts in a batch
+SMALL_FILES = 2
+TRIAL_FILES = 8
+SLOW_SECONDS = 60
+SHARD_ROWS = 8192  # a quarter of nanocoder's, since three shards cannot keep two workers busy to the end
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    tokens: int
+    disk: int
+
+
+@dataclass
+class Contender:
+    """`run` takes the number of the corpus's plain files whose worth of text it should encode."""
+
+    name: str
+    run: Callable[[int], Timing]
+    files: int
+    rounds: int
+    small: list[Timing] = field(default_factory=list)
+    large: list[Timing] = field(default_factory=list)
+
+    def median(self, timings: list[Timing]) -> float:
+        return statistics.median(each.seconds for each in timings)
+
+    @property
+    def rate(self) -> float:
+        return (self.large[0].tokens - self.small[0].tokens) / (self.median(self.large) - self.median(self.small))
+
+    @property
+    def bytes_per_token(self) -> float:
+        return self.large[0].disk / self.large[0].tokens
+
+    def line(self) -> str:
+        start_up = self.median(self.small) - self.small[0].tokens / self.rate
+        seconds = sorted(each.seconds for each in self.large)
+        return (
+            f"{self.name:<62}{self.rate / 1e6:6.2f} M tokens/s  start-up {start_up:4.1f} s  "
+            f"{self.large[0].tokens / 1e6:3.0f} M tokens in {self.median(self.large):5.1f} s "
+            f"({seconds[0]:.1f} to {seconds[-1]:.1f})  {self.bytes_per_token:.2f} bytes a token"
+        )
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.counts = json.loads((self.folder / "corpus.json").read_bytes())
+        self.plain = list(self.counts["tokens"]["plain"])
+
+    def tokenloom(self, files: int) -> Timing:
+        """Both passes, with repositories, fill-in-the-middle and the holdout, in the corpus's own proportions."""
+        code, prose = (sum(self.counts["tokens"][kind].values()) for kind in ("code", "prose"))
+        share = round(prose / (code + prose), 3)
+        total = int(0.96 * (code + prose) * files / len(self.plain))  # short of the end, which the holdout moves
+        if files == SMALL_FILES:  # a unit is tokenized whole, and would count as start-up
+            unit_bytes, total = 1_000_000, 100_000
+        else:
+            unit_bytes = 32_000_000
+        with scratch() as folder:
+            run = materialize(
+                folder,
+                total_tokens=total,
+                shard_rows=SHARD_ROWS,
+                unit_bytes=unit_bytes,
+                tokenizer={"load": str(self.folder / "tokenizer.json")},
+                sources={
+                    "code": code_source(round(1 - share, 3), [self.folder / "code/*.parquet"]),
+                    "prose": text_source(share, [self.folder / "prose/*.parquet"]),
+                },
+            )
+            return Timing(run.seconds, total, disk_bytes(mixture_in(folder) / "shards"))
+
+    def other(self, python: str, name: str, processes: int, batch: int, files: int) -> Timing:
+        paths = [self.folder / "plain" / each for each in self.plain[:files]]
+        script = [python, Path(__file__).resolve().with_name("contenders.py"), name, self.folder / "tokenizer.json"]
+        with scratch() as folder:
+            run = measure([*script, *paths, "--processes", processes, "--batch", batch], folder)
+            tokens = int((folder / "tokens.txt").read_text())
+            expected = sum(self.counts["tokens"]["plain"][path.name] for path in paths)
+            assert math.isclose(tokens, expected, rel_tol=1e-4), (name, tokens, expected)  # a text may hold a control
+            return Timing(run.seconds, tokens, disk_bytes(folder / "out"))
+
+    def tuned(self, python: str, name: str, encoder: str, rounds: int) -> Contender:
+        """At its fastest settings. A slow contender gets the least text allowed, once."""
+        runs = {each: partial(self.other, python, name, *each) for each in SETTINGS}
+        trials = {each: run(TRIAL_FILES).seconds for each, run in runs.items()}
+        processes, batch = best = min(trials, key=trials.__getitem__)
+        label = f"{name}, {encoder}, {processes} x batch {batch}"
+        print(f"{label}: trials took {', '.join(f'{seconds:.1f}' for seconds in trials.values())} s", flush=True)
+        steady = (trials[best] - runs[best](SMALL_FILES).seconds) / (TRIAL_FILES - SMALL_FILES)
+        if steady * len(self.plain) > SLOW_SECONDS:
+            return Contender(
+                label, runs[best], 2 * math.ceil(len(self.plain) * MIN_BYTES / self.counts["bytes"] / 2), 1
+            )
+        return Contender(label, runs[best], len(self.plain), rounds)
+
+
+def tokenizers_of(python: str) -> str:
+    ask = "import tokenizers; print('tokenizers', tokenizers.__version__)"
+    return subprocess.check_output([python, "-c", ask], text=True).strip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
+    parser.add_argument("--peers", nargs="*", default=[], metavar="PYTHON", help="each with peers.txt installed")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    corpus, rounds = Corpus(options.corpus), options.rounds
+
+    ours = Contender("tokenloom, fastokens, both passes", corpus.tokenloom, len(corpus.plain), rounds)
+    bare = corpus.tuned(sys.executable, "bare", "fastokens", rounds)
+    encoders = {tokenizers_of(python): python for python in options.peers}
+    peers = {key: [corpus.tuned(python, name, key, rounds) for name in PEERS] for key, python in encoders.items()}
+    contenders = [ours, bare, *itertools.chain(*peers.values())]
+    for number in range(rounds):
+        for each in (each for each in contenders if number < each.rounds):
+            each.small.append(each.run(SMALL_FILES))
+            each.large.append(each.run(each.files))
+
+    print(f"\n{corpus.counts['bytes'] / 1e6:,.0f} MB of distinct text", *(each.line() for each in contenders), sep="\n")
+    print(f"\nagainst the bare loop: {ours.rate / bare.rate:.2f} (0.5: {verdict(ours.rate >= bare.rate / 2)})")
+    for encoder, group in peers.items():
+        ratio = ours.rate / max(each.rate for each in group)
+        print(f"against the fastest peer on {encoder}: {ratio:.1f} (15: {verdict(ratio >= 15)})")
+    print(f"bytes a token: {ours.bytes_per_token:.2f} (1.3: {verdict(ours.bytes_per_token <= 1.3)})")
+
+
+if __name__ == "__main__":
+    main()
