@@ -119,12 +119,12 @@ def text_source(share: float, files: Sequence[Path]) -> dict[str, Any]:
     return {"share": share, "dataset": {"files": list(map(str, files))}}
 
 
-def materialize(folder: Path, **mixture: Any) -> Run:
+def materialize(folder: Path, env: Mapping[str, str] | None = None, **mixture: Any) -> Run:
     """Time the real command, at nanocoder's settings but for those given, and require its exact total."""
     settings = {"seq_len": 2048, "shard_rows": 32768, "holdout": 0.001} | mixture
     recipe = folder / "recipe.yaml"
     recipe.write_text(json.dumps({"name": "benchmark", "store": str(folder / "store"), "mixture": settings}))
-    run = measure([sys.executable, "-P", "-m", "tokenloom", "materialize", recipe, "--workers", CORES], folder)
+    run = measure([sys.executable, "-P", "-m", "tokenloom", "materialize", recipe, "--workers", CORES], folder, env)
     assert sum(stored_tokens(folder).values()) == mixture["total_tokens"]
     return run
 

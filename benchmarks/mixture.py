@@ -36,7 +36,7 @@ class Timing:
 
 @dataclass
 class Contender:
-    """`run` takes the number of the corpus's plain files whose worth of text it should encode."""
+    """`run` takes `SMALL_FILES` or `files`, a number of the corpus's plain files."""
 
     name: str
     run: Callable[[int], Timing]
@@ -72,18 +72,17 @@ class Corpus:
         self.counts = json.loads((self.folder / "corpus.json").read_bytes())
         self.plain = list(self.counts["tokens"]["plain"])
 
-    def tokenloom(self, files: int) -> Timing:
+    def tokenloom(self, prefect_home: Path, files: int) -> Timing:
         """Both passes, with repositories, fill-in-the-middle and the holdout, in the corpus's own proportions."""
         code, prose = (sum(self.counts["tokens"][kind].values()) for kind in ("code", "prose"))
         share = round(prose / (code + prose), 3)
-        total = int(0.96 * (code + prose) * files / len(self.plain))  # short of the end, which the holdout moves
-        if files == SMALL_FILES:  # a unit is tokenized whole, and would count as start-up
-            unit_bytes, total = 1_000_000, 100_000
-        else:
-            unit_bytes = 32_000_000
+        total, unit_bytes = int(0.96 * (code + prose)), 32_000_000  # short of the end, which the holdout moves
+        if files == SMALL_FILES:  # a unit is tokenized whole, so a full one would count as start-up
+            total, unit_bytes = 100_000, 1_000_000
         with scratch() as folder:
             run = materialize(
                 folder,
+                {"PREFECT_HOME": str(prefect_home)},
                 total_tokens=total,
                 shard_rows=SHARD_ROWS,
                 unit_bytes=unit_bytes,
@@ -125,7 +124,7 @@ def tokenizers_of(python: str) -> str:
     return subprocess.check_output([python, "-c", ask], text=True).strip()
 
 
-def main() -> None:
+def main(prefect_home: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
     parser.add_argument("--peers", nargs="*", default=[], metavar="PYTHON", help="each with peers.txt installed")
@@ -133,7 +132,8 @@ def main() -> None:
     options = parser.parse_args()
     corpus, rounds = Corpus(options.corpus), options.rounds
 
-    ours = Contender("tokenloom, fastokens, both passes", corpus.tokenloom, len(corpus.plain), rounds)
+    ours = Contender("tokenloom, both passes", partial(corpus.tokenloom, prefect_home), len(corpus.plain), rounds)
+    print(f"tokenloom's first run, which creates Prefect's database: {ours.run(SMALL_FILES).seconds:.1f} s", flush=True)
     bare = corpus.tuned(sys.executable, "bare", "fastokens", rounds)
     encoders = {tokenizers_of(python): python for python in options.peers}
     peers = {key: [corpus.tuned(python, name, key, rounds) for name in PEERS] for key, python in encoders.items()}
@@ -152,4 +152,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with scratch() as home:
+        main(home)

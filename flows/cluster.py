@@ -27,7 +27,10 @@ from tokenloom.storage.store import Store
 from tokenloom.tasks.processes import KEEP_FREED_MEMORY, cores
 
 _LOCAL_SETTINGS = {
+    # Nobody reads Dask's measurements of itself here, and they take CPU from the workers.
     "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "10s",
     "distributed.worker.multiprocessing-method": START_METHOD,
     "distributed.nanny.pre-spawn-environ": ONE_THREAD | KEEP_FREED_MEMORY,
 }

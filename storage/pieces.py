@@ -1,6 +1,5 @@
 """A piece: one unit's tokens in small compressed frames, with tables that say where each came from."""
 
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ HELD_OUT = "held-out.parquet"
 
 FRAME_TOKENS = 16384
 
-_ZSTD = pa.Codec("zstd", compression_level=1)
+_LZ4 = pa.Codec("lz4_raw")  # half the time of zstd to write and a quarter to read, and a piece is kept only briefly
 
 
 @dataclass(frozen=True)
@@ -103,12 +102,10 @@ class TokenWriter:
         self._pending = ids[whole:]
 
     def _write_frame(self, ids: Ids) -> None:
-        # Splitting ids into planes of bytes lets zstd model each plane alone, and drops the all-zero ones.
-        planes = max(1, (int(ids.max()).bit_length() + 7) // 8)
-        split = np.stack([(ids >> 8 * plane).astype(np.uint8) for plane in range(planes)])
-        frame = _ZSTD.compress(split, asbytes=True)
+        narrow = ids.astype(np.min_scalar_type(ids.max()))
+        frame = _LZ4.compress(narrow, asbytes=True)
         self._file.write(frame)
-        self._frames.append((len(frame), planes, zlib.crc32(frame)))
+        self._frames.append((len(frame), narrow.itemsize, _checksum(frame)))
 
     def finish(self) -> pa.Table:
         """Write the last frame, and return the table of frames."""
@@ -116,7 +113,7 @@ class TokenWriter:
             self._write_frame(self._pending)
         self._file.flush()
         frames = np.array(self._frames, np.int64).reshape(-1, 3)
-        return pa.table([to_arrow(column) for column in frames.T], ["bytes", "planes", "crc32"])
+        return pa.table([to_arrow(column) for column in frames.T], ["bytes", "width", "checksum"])
 
 
 @dataclass
@@ -146,8 +143,8 @@ def piece_writer(store: Store) -> Iterator[PieceWriter]:
 class _Frames:
     tokens: int
     bounds: Indexes
-    planes: list[int]
-    crc32: list[int]
+    width: list[int]
+    checksum: list[int]
 
 
 def read_tokens(store: Store, ranges: Sequence[tuple[str, int, int]]) -> list[Ids]:
@@ -171,7 +168,7 @@ def read_tokens(store: Store, ranges: Sequence[tuple[str, int, int]]) -> list[Id
 def _frames(store: Store, key: str) -> _Frames:
     piece = read_piece(store, key)
     columns = read_piece_table(store, piece, FRAMES).to_pydict()
-    return _Frames(piece.tokens, bounds_of(columns["bytes"]), columns["planes"], columns["crc32"])
+    return _Frames(piece.tokens, bounds_of(columns["bytes"]), columns["width"], columns["checksum"])
 
 
 def _decode(blob: memoryview, frames: _Frames, first: int, stop: int) -> Ids:
@@ -179,17 +176,15 @@ def _decode(blob: memoryview, frames: _Frames, first: int, stop: int) -> Ids:
     bounds = (frames.bounds[first : stop + 1] - frames.bounds[first]).tolist()
     for at, number in enumerate(range(first, stop)):
         frame = blob[bounds[at] : bounds[at + 1]]
-        if zlib.crc32(frame) != frames.crc32[number]:
+        if _checksum(frame) != frames.checksum[number]:
             raise DamagedError(f"Frame {number} of tokens.bin does not match its recorded checksum.")
-        out = ids[at * FRAME_TOKENS : (at + 1) * FRAME_TOKENS]
-        planes = np.frombuffer(_ZSTD.decompress(frame, frames.planes[number] * len(out)), np.uint8).reshape(
-            -1, len(out)
-        )
-        out[:] = planes[-1]
-        for plane in planes[-2::-1]:
-            out <<= 8
-            out |= plane
+        out, width = ids[at * FRAME_TOKENS : (at + 1) * FRAME_TOKENS], frames.width[number]
+        out[:] = np.frombuffer(_LZ4.decompress(frame, width * len(out), asbytes=True), f"<u{width}")
     return ids
+
+
+def _checksum(frame: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(frame) >> 1
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Randomness as a pure function of a key, the same in every process and under every version of numpy."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -13,6 +15,12 @@ def seed_of(*key: int | str) -> int:
     for part in key:
         seed = xxhash.xxh3_64_intdigest(str(part).encode(), seed)
     return seed
+
+
+def seeds(seed: int) -> Iterator[int]:
+    """An endless chain of 64-bit seeds."""
+    while True:
+        yield (seed := xxhash.xxh3_64_intdigest(b"next", seed))
 
 
 def chance(*key: int | str) -> float:

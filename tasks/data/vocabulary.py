@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import fastokens
 import numpy as np
@@ -54,7 +55,10 @@ class Vocabulary:
         self.controls = Controls(**{role: added[name] for role, name in self.names.items()})
         self.entries: dict[str, int] = parsed["model"]["vocab"] | added
         self.size = max(self.entries.values()) + 1
-        self._encoder = fastokens.Tokenizer.from_json_str(definition.decode())
+
+    @cached_property
+    def _encoder(self) -> fastokens.Tokenizer:
+        return fastokens.Tokenizer.from_json_str(self.definition.decode())
 
     def encode(self, texts: list[str], then: Sequence[int] | None = None) -> Ragged:
         """Encode each text, and follow it with its control id in `then` unless that is NO_CONTROL."""

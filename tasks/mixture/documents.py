@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from tokenloom.tasks.data.modes import File
 from tokenloom.tasks.data.vocabulary import NO_CONTROL, Controls
-from tokenloom.tasks.draws import chance, seed_of
+from tokenloom.tasks.draws import chance, seed_of, seeds
+
+_DRAWN_CHARS = 256  # with the path and the length, enough to tell files apart
 
 Segments = tuple[list[int], list[str]]
 """Control ids, and the text that follows each."""
@@ -40,17 +42,17 @@ class Rules:
         if not document.is_repository:
             return [NO_CONTROL], [content]
         header = f"{file.path}\n"
-        seed = seed_of(self.seed, "fim", file.path, content) if self.fim_rate and content else None
-        if seed is None or chance(seed) >= self.fim_rate:
+        key = (self.seed, "fim", file.path, len(content), content[:_DRAWN_CHARS])
+        if not (self.fim_rate and content) or chance(seed := seed_of(*key)) >= self.fim_rate:
             return [controls.file_sep], [header + content]
         texts: list[str] = []
-        for number, span in enumerate(spans(content, self.fim_span_chars)):
-            first, second = divmod(seed_of(seed, number), 2**32)
-            start, end = sorted((first % (len(span) + 1), second % (len(span) + 1)))
+        for span, draw in zip(spans(content, self.fim_span_chars), seeds(seed), strict=False):
+            start, end = (draw >> 32) % (len(span) + 1), (draw & 0xFFFFFFFF) % (len(span) + 1)
+            if start > end:
+                start, end = end, start
             texts += header, span[:start], span[end:], span[start:end]
-        return [controls.file_sep, controls.fim_prefix, controls.fim_suffix, controls.fim_middle] * (
-            len(texts) // 4
-        ), texts
+        entry = [controls.file_sep, controls.fim_prefix, controls.fim_suffix, controls.fim_middle]
+        return entry * (len(texts) // len(entry)), texts
 
 
 def spans(content: str, limit: int) -> Iterator[str]:
