@@ -11,7 +11,7 @@ import math
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from harness import CORES, code_source, disk_bytes, materialize, measure, mixtur
 PEERS = ("datatrove", "datasets", "litdata")
 SETTINGS = list(itertools.product((CORES, 1), (256, 4096)))  # processes, and texts in a batch
 SMALL_FILES = 2
-TRIAL_FILES = 8
+TRIAL_FILES = 4
 SLOW_SECONDS = 60
 SHARD_ROWS = 8192  # a quarter of nanocoder's, since three shards cannot keep two workers busy to the end
 
@@ -118,6 +118,13 @@ class Corpus:
             )
         return Contender(label, runs[best], len(self.plain), rounds)
 
+    def peers(self, python: str, encoder: str, rounds: int) -> Iterator[Contender]:
+        for name in PEERS:
+            try:
+                yield self.tuned(python, name, encoder, rounds)
+            except SystemExit as failure:
+                print(f"{name} does not run on {encoder}: {str(failure).splitlines()[-1]}", flush=True)
+
 
 def tokenizers_of(python: str) -> str:
     ask = "import tokenizers; print('tokenizers', tokenizers.__version__)"
@@ -128,7 +135,7 @@ def main(prefect_home: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
     parser.add_argument("--peers", nargs="*", default=[], metavar="PYTHON", help="each with peers.txt installed")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     corpus, rounds = Corpus(options.corpus), options.rounds
 
@@ -136,7 +143,7 @@ def main(prefect_home: Path) -> None:
     print(f"tokenloom's first run, which creates Prefect's database: {ours.run(SMALL_FILES).seconds:.1f} s", flush=True)
     bare = corpus.tuned(sys.executable, "bare", "fastokens", rounds)
     encoders = {tokenizers_of(python): python for python in options.peers}
-    peers = {key: [corpus.tuned(python, name, key, rounds) for name in PEERS] for key, python in encoders.items()}
+    peers = {encoder: list(corpus.peers(python, encoder, rounds)) for encoder, python in encoders.items()}
     contenders = [ours, bare, *itertools.chain(*peers.values())]
     for number in range(rounds):
         for each in (each for each in contenders if number < each.rounds):
