@@ -105,18 +105,16 @@ class Corpus:
             return Timing(run.seconds, tokens, disk_bytes(folder / "out"))
 
     def tuned(self, python: str, name: str, encoder: str, rounds: int) -> Contender:
-        """At its fastest settings. A slow contender gets the least text allowed, once."""
+        """At its fastest settings. A slow contender is tuned on a little text, and timed once on the least allowed."""
         runs = {each: partial(self.other, python, name, *each) for each in SETTINGS}
-        trials = {each: run(TRIAL_FILES).seconds for each, run in runs.items()}
+        less, more = (runs[SETTINGS[0]](files).seconds for files in (SMALL_FILES, TRIAL_FILES))
+        is_slow = (more - less) / (TRIAL_FILES - SMALL_FILES) * len(self.plain) > SLOW_SECONDS
+        trials = {each: run(TRIAL_FILES if is_slow else len(self.plain)).seconds for each, run in runs.items()}
         processes, batch = best = min(trials, key=trials.__getitem__)
         label = f"{name}, {encoder}, {processes} x batch {batch}"
         print(f"{label}: trials took {', '.join(f'{seconds:.1f}' for seconds in trials.values())} s", flush=True)
-        steady = (trials[best] - runs[best](SMALL_FILES).seconds) / (TRIAL_FILES - SMALL_FILES)
-        if steady * len(self.plain) > SLOW_SECONDS:
-            return Contender(
-                label, runs[best], 2 * math.ceil(len(self.plain) * MIN_BYTES / self.counts["bytes"] / 2), 1
-            )
-        return Contender(label, runs[best], len(self.plain), rounds)
+        least = CORES * math.ceil(len(self.plain) * MIN_BYTES / self.counts["bytes"] / CORES)
+        return Contender(label, runs[best], *((least, 1) if is_slow else (len(self.plain), rounds)))
 
     def peers(self, python: str, encoder: str, rounds: int) -> Iterator[Contender]:
         for name in PEERS:
@@ -135,7 +133,7 @@ def main(prefect_home: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
     parser.add_argument("--peers", nargs="*", default=[], metavar="PYTHON", help="each with peers.txt installed")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     corpus, rounds = Corpus(options.corpus), options.rounds
 
