@@ -14,6 +14,7 @@ from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.messages import explain, keys_at, suggestion, unknown_key
 from tokenloom.configs.recipes import BUNDLED
 from tokenloom.configs.schema import STAGES, Recipe
+from tokenloom.configs.training import ModelBlock
 
 MAX_RECIPE_BYTES = 1_000_000
 
@@ -23,6 +24,7 @@ Layer = dict[Any, Any]
 _REPLACES = {
     ("dataset", "files"): ("hub", "config", "revision", "split"),
     ("dataset", "hub"): ("files", "config", "revision"),
+    ("model", "load"): tuple(ModelBlock.model_fields),
     ("tokenizer", "load"): ("train",),
     ("tokenizer", "train"): ("load",),
 }

@@ -38,12 +38,20 @@ class Recipe(Block):
         return (self.mixture and self.mixture.name) or self.name
 
     def start_of(self, stage: str) -> tuple[str, str] | None:
-        """The run and stage whose model `stage` starts from, or None for fresh weights."""
+        """The run and stage whose model `stage` starts from, or None for `model.load` or fresh weights."""
         if start := getattr(self, stage).start:
             run, before = start.split("/")
             return run, before
         earlier = [before for before in self.stages[: self.stages.index(stage)] if before != "mixture"]
         return (self.name, earlier[-1]) if earlier else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _loaded_model_brings_its_tokenizer(cls, given: Any) -> Any:
+        match given:
+            case {"model": {"load": str() as load}, "mixture": dict() as mixture} if "tokenizer" not in mixture:
+                return given | {"mixture": mixture | {"tokenizer": {"load": load}}}
+        return given
 
     @field_validator("store")
     @classmethod
@@ -60,9 +68,9 @@ class Recipe(Block):
             raise ValueError("has `pretrain` but no `mixture` to train on. Add one")
         for stage in (stage for stage in self.stages if stage != "mixture"):
             start = self.start_of(stage)
-            if start is None and stage != "pretrain":
+            if start is None and stage != "pretrain" and not self.model.load:
                 raise ValueError(
-                    f"gives `{stage}` no model to start from. Add `pretrain`, or `{stage}.from: RUN/STAGE`"
+                    f"gives `{stage}` no model to start from. Add `pretrain`, `model.load` or `{stage}.from: RUN/STAGE`"
                 )
             if start and start[0] == self.name and STAGES.index(start[1]) >= STAGES.index(stage):
                 raise ValueError(f"starts `{stage}` from {'/'.join(start)}, which is not before it. Name another run")

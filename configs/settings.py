@@ -28,7 +28,7 @@ def _shown(value: Any) -> str:
 def _of_stage(recipe: Recipe, stage: str) -> Iterator[tuple[str, Any, Any]]:
     if stage != "mixture":
         yield "seed", recipe.seed, None
-    if stage == "pretrain" and not recipe.start_of(stage):
+    if stage == "pretrain" and not recipe.start_of(stage) and not recipe.model.load:
         yield from _walk("model", recipe.model)
     yield from _walk(stage, getattr(recipe, stage))
 

@@ -1,14 +1,16 @@
 """The recipe's blocks for the model and the stages that train it."""
 
+import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from tokenloom.configs.blocks import Block, DatasetBlock, Operational
 from tokenloom.configs.values import (
     Count,
     Device,
     Holdout,
+    Location,
     Positive,
     Rate,
     StageOfRun,
@@ -16,7 +18,20 @@ from tokenloom.configs.values import (
 )
 
 
+def _host_and_port(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]+:\d{1,5}", value):
+        raise ValueError("should be HOST:PORT, such as node-0:29500")
+    return value
+
+
+Endpoint = Annotated[str, AfterValidator(_host_and_port)]
+
+
 class ModelBlock(Block):
+    load: Annotated[Location | None, Operational] = None
+    """A Llama, Qwen2 or Qwen3 model to start from: a Hugging Face folder, or an id on the Hub."""
+    revision: Annotated[Location | None, Operational] = None
+    """A branch, tag or commit of the model on the Hub."""
     layers: Count = 12
     width: Count = 768
     heads: Count = 12
@@ -26,6 +41,15 @@ class ModelBlock(Block):
     """The default is 8/3 of `width`, rounded up to a multiple of 64."""
     rope_theta: Positive = 10_000.0
     tie_embeddings: bool = True
+
+    @model_validator(mode="after")
+    def _loaded_or_shaped(self) -> Self:
+        shaped = list(self.model_dump(exclude={"load", "revision"}, exclude_defaults=True))
+        if self.load and shaped:
+            raise ValueError(f"has `load` and `{shaped[0]}`, but a loaded model brings its own shape. Remove one")
+        if self.revision and not self.load:
+            raise ValueError("takes `revision` only with `load`")
+        return self
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -45,25 +69,84 @@ class StageBlock(Block):
     device: Annotated[Device, Operational] = "auto"
     threads: Annotated[Count | None, Operational] = None
     """CPU threads of each process. The default shares the cores among the stage's processes."""
-    micro_rows: Annotated[Count, Operational] = 16
-    """Rows in one forward pass. Gradients accumulate over the step."""
+    micro_rows: Annotated[Count | None, Operational] = None
+    """Rows in one forward pass. Gradients accumulate over the step. The default is what fits, and 16 in RL."""
 
 
 class SupervisedBlock(StageBlock):
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` updates the layers' matrices with Muon and the rest with AdamW, at one learning rate."""
     warmup: Rate = 0.01
-    """The share of steps over which the learning rate rises. It then follows a cosine to a tenth."""
+    """The share of steps over which the learning rate rises."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up: a cosine to a tenth, or a stable phase and then a linear decay to zero."""
+    decay: Rate = 0.2
+    """The share of steps in the decay of `wsd`."""
     weight_decay: Rate = 0.1
     checkpoint_every: Annotated[Count, Operational] = 1000
     keep_checkpoints: Annotated[Count, Field(ge=2), Operational] = 2
+    keep_every: Annotated[Count | None, Operational] = None
+    """Also keep a checkpoint of every so many steps for good, to branch from."""
     eval_every: Annotated[Count, Operational] = 1000
     """Steps between measurements of the held-out loss."""
     eval_rows: Annotated[Count, Operational] = 256
     """The most held-out rows to measure, for each source."""
+    ranks: Annotated[Count | None, Operational] = None
+    """Training processes on each node. The default is one for each GPU, or one without any."""
+    parallel: Annotated[Literal["ddp", "fsdp"], Operational] = "ddp"
+    """`fsdp` shards the weights, gradients and optimizer state over the ranks."""
+    precision: Annotated[Literal["auto", "bf16", "fp32"], Operational] = "auto"
+    """Of the activations. `auto` is bf16 where that is faster. The weights are always fp32."""
+    compile: Annotated[bool | None, Operational] = None
+    """The default compiles on a GPU, and for a long run on a CPU."""
+    attention: Annotated[Literal["auto", "plain"], Operational] = "auto"
+    """`plain` uses a mask in place of the variable-length kernel."""
+    deterministic: Annotated[bool, Operational] = False
+    """Use only GPU kernels that repeat bit for bit. Those of a CPU always do."""
+    peak_tflops: Annotated[Positive | None, Operational] = None
+    """One device's peak, for MFU. It is known for the A100, H100 and H200."""
+    wandb: Annotated[Location | None, Operational] = None
+    """A Weights & Biases project that also gets the metrics."""
+
+    @property
+    def leads(self) -> bool:
+        """Whether this node is the one that writes to the store."""
+        return True
 
 
 class PretrainBlock(SupervisedBlock):
     batch_rows: Count = 256
     learning_rate: Positive = 6e-4
+    stop_after_tokens: Count | None = None
+    """End with the step that reaches so many tokens. The schedule spans only those steps."""
+    from_step: Count | None = None
+    """Branch from this checkpoint of `from`, with its optimizer state, and not from the finished model."""
+    read_ahead: Annotated[Count, Operational] = 2
+    """Shards that each rank fetches before it needs them."""
+    nodes: Annotated[Count, Operational] = 1
+    node_rank: Annotated[Whole, Operational] = 0
+    """This node's number, from 0."""
+    rendezvous: Annotated[Endpoint | None, Operational] = None
+    """Where the nodes meet: an address of node 0, and a free port."""
+
+    @property
+    def leads(self) -> bool:
+        return self.node_rank == 0
+
+    def steps(self, rows: int, seq_len: int) -> int:
+        """The steps of a run on a mixture of so many rows."""
+        wanted = -(-self.stop_after_tokens // seq_len) if self.stop_after_tokens else rows
+        return -(-min(rows, wanted) // self.batch_rows)
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.from_step and (not self.start or self.start.endswith("/rl")):
+            raise ValueError("has `from_step`, which needs `from: RUN/pretrain` or `from: RUN/sft`")
+        if self.node_rank >= self.nodes:
+            raise ValueError(f"has node_rank {self.node_rank} and {self.nodes} nodes. Number the nodes from 0")
+        if self.nodes > 1 and not self.rendezvous:
+            raise ValueError(f"has {self.nodes} nodes but no `rendezvous`. Set it to HOST:PORT of node 0")
+        return self
 
 
 class SftBlock(SupervisedBlock):
@@ -71,6 +154,8 @@ class SftBlock(SupervisedBlock):
 
     dataset: DatasetBlock
     epochs: Count = 2
+    seq_len: Count | None = None
+    """Tokens in a packed row. The default, and the most, is the model's context."""
     batch_rows: Count = 32
     learning_rate: Positive = 1e-4
     holdout: Holdout = 0.01

@@ -20,6 +20,7 @@ class Measurement:
 
     step: int
     values: dict[str, float]
+    bits_per_byte: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class RunFolder(StageFolder):
         if model := self.model():
             return model
         raise TokenloomError(f"There is no finished model in {self.location}. Run that stage first.")
+
+    def model_files(self) -> list[str]:
+        return list(self.finished_model().files)
 
     def read_model(self, *names: str) -> dict[str, bytes]:
         """The named files of the finished model, checked."""
@@ -115,10 +119,14 @@ class RunFolder(StageFolder):
             )
         return 0
 
-    def write_checkpoint(self, standing: Standing, files: Mapping[str, bytes], keep: int) -> None:
-        """Add a checkpoint, and only then drop all but the newest `keep`."""
+    def write_checkpoint(
+        self, standing: Standing, files: Mapping[str, bytes], keep: int, keep_every: int | None = None
+    ) -> None:
+        """Add a checkpoint. Only then drop all but the newest `keep` and each `keep_every`th, and any half-written."""
         self._write_snapshot(self.checkpoint_key(standing.step), standing, files)
-        for step in self.checkpoint_steps()[:-keep]:
+        whole, keys = self.checkpoint_steps(), self.store.keys(self.key("checkpoints"))
+        kept = {*whole[-keep:], *(step for step in whole if keep_every and step % keep_every == 0)}
+        for step in sorted({int(found[1]) for key in keys if (found := re.match(r"step-(\d+)/", key))} - kept):
             self._drop_checkpoint(step)
 
     def _drop_checkpoint(self, step: int) -> None:
@@ -137,3 +145,28 @@ class RunFolder(StageFolder):
         folder = marker.rpartition("/")[0]
         stamps = {name: self.store.write(f"{folder}/{name}", data) for name, data in files.items()}
         write_record(self.store, marker, Snapshot(standing, stamps))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A supervised stage's checkpoint, read as the Hugging Face model folder that it also is."""
+
+    run: RunFolder
+    step: int
+
+    @property
+    def folder(self) -> str:
+        return self.run.checkpoint_key(self.step).rpartition("/")[0]
+
+    @property
+    def location(self) -> str:
+        return self.run.store.location(self.folder)
+
+    def model(self) -> Snapshot | None:
+        return read_record(self.run.store, self.run.checkpoint_key(self.step), Snapshot)
+
+    def model_files(self) -> list[str]:
+        return list(self.run.checkpoint(self.step).files)
+
+    def read_model(self, *names: str) -> dict[str, bytes]:
+        return {name: self.run.read_checkpoint(self.step, name) for name in names}

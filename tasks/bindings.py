@@ -1,12 +1,12 @@
 """Binds a stage's name to its settings and inputs, and refuses the name for any others."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import ChangedError, DataError
+from tokenloom.configs.errors import ChangedError, DataError, blaming
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import changed_settings, stage_settings
@@ -14,9 +14,11 @@ from tokenloom.storage.records import fingerprint
 from tokenloom.storage.stages import Binding, Input
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.folders import mixture_folder, stage_folder, start_folder
+from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
 from tokenloom.tasks.mixture.functions import UserFunction
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
+from tokenloom.tasks.model.sources import Pretrained
+from tokenloom.tasks.train.start import start_of
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,10 @@ def _inputs(recipe: Recipe, stage: str) -> Iterator[tuple[str, _Named]]:
     if stage == "mixture":
         yield from _mixture_inputs(block)
         return
-    if start := start_folder(recipe, stage):
+    if isinstance(start := start_of(recipe, stage), Pretrained):
+        location, is_done = "@".join(filter(None, astuple(start))), bool(run_folder(recipe, stage).model())
+        yield "model.load", _Named(location, partial(_model_digest, start), is_done)
+    elif start:
         yield f"{stage}.from", _Named(start.folder, partial(_digest_of, start.model))
     if stage == "pretrain":
         mixture = mixture_folder(recipe)
@@ -119,6 +124,11 @@ def _mixture_inputs(mixture: MixtureBlock) -> Iterator[tuple[str, _Named]]:
 
 def _digest_of(read_marker: Callable[[], Any]) -> str | None:
     return marker.digest if (marker := read_marker()) else None
+
+
+def _model_digest(model: Pretrained) -> str:
+    with blaming("model.load"):
+        return model.digest()
 
 
 def _listing_digest(dataset: DatasetBlock) -> str:

@@ -17,9 +17,3 @@ def run_folder(recipe: Recipe, stage: str) -> RunFolder:
 
 def stage_folder(recipe: Recipe, stage: str) -> StageFolder:
     return mixture_folder(recipe) if stage == "mixture" else run_folder(recipe, stage)
-
-
-def start_folder(recipe: Recipe, stage: str) -> RunFolder | None:
-    """The stage whose model this one starts from, or None if it starts from fresh weights."""
-    start = recipe.start_of(stage)
-    return RunFolder.at(Store(recipe.store), *start) if start else None

@@ -32,5 +32,5 @@ def generate_text(
             f"The prompt has {len(prompt):,} tokens, and the model's context {model.shape.context:,}. Shorten it."
         )
     sampling = Sampling(min(max_new_tokens, room), temperature, prompter.stop_ids)
-    ((drawn,),) = sample(model.to(choose_device("auto")), [Request(prompt, (seed_of(seed),))], sampling)
+    ((drawn,),) = sample(model.place(choose_device("auto")), [Request(prompt, (seed_of(seed),))], sampling)
     return prompter.decode(drawn.ids)

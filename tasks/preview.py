@@ -16,9 +16,8 @@ from tokenloom.storage.mixtures import MixtureFolder, Unit
 from tokenloom.tasks.bindings import check_binding
 from tokenloom.tasks.data.chat import Prompter, encode_conversations
 from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.data.tokenizer_files import read_prompter
 from tokenloom.tasks.data.vocabulary import Vocabulary
-from tokenloom.tasks.folders import mixture_folder, start_folder
+from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.mixture.encoder import Encoder
 from tokenloom.tasks.mixture.inputs import list_sources, make_tokenizer, units_of
 from tokenloom.tasks.mixture.ngrams import Ngrams
@@ -26,6 +25,7 @@ from tokenloom.tasks.mixture.plan import row_sources
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.units import capped
 from tokenloom.tasks.rl.problems import pose
+from tokenloom.tasks.train.start import start_of, start_prompter
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ def preview(recipe: Recipe, stage: str) -> Iterator[Example]:
 
 def _prompter(recipe: Recipe, stage: str) -> Prompter:
     """That of the model which the stage starts from, finished or not."""
-    start, folder = recipe.start_of(stage), start_folder(recipe, stage)
-    if not start or not folder:
-        return Prompter(_mixture_vocabulary(recipe), chat=False)
-    if folder.model() or start[0] != recipe.name or start[1] not in recipe.stages:
-        return read_prompter(folder)
-    before = _prompter(recipe, start[1])
-    return replace(before, chat=before.chat or start[1] == "sft")
+    before, start = recipe.start_of(stage), start_of(recipe, stage)
+    if before and before[0] == recipe.name and before[1] in recipe.stages and not run_folder(recipe, before[1]).model():
+        if before[1] == "pretrain":
+            return Prompter(_mixture_vocabulary(recipe), chat=False)
+        return replace(_prompter(recipe, before[1]), chat=True)
+    assert start
+    return start_prompter(start)
 
 
 def _mixture_vocabulary(recipe: Recipe) -> Vocabulary:

@@ -23,5 +23,8 @@ model: {layers: 12, width: 768, heads: 12, ffn_width: 2560}
 
 pretrain:
   batch_rows: 256
+  optimizer: muon
+  schedule: wsd
   learning_rate: 6.0e-4
+  keep_every: 15000  # 45,000 is just before the decay, and so the one to branch from
   checkpoint_every: 1000

@@ -1,10 +1,13 @@
 """The tokenizer's files in a Hugging Face model folder."""
 
 import json
+import re
 
+import numpy as np
 from tokenizers import Tokenizer, processors
 
-from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.arrays import Ids
+from tokenloom.storage.runs import Checkpoint, RunFolder
 from tokenloom.tasks.data.chat import TEMPLATE, Prompter
 from tokenloom.tasks.data.vocabulary import Vocabulary
 
@@ -35,7 +38,18 @@ def tokenizer_files(prompter: Prompter) -> dict[str, bytes]:
     return {name: text.encode() for name, text in files.items()}
 
 
-def read_prompter(folder: RunFolder) -> Prompter:
+def read_prompter(folder: RunFolder | Checkpoint) -> Prompter:
     """How to prompt a stage's finished model."""
     vocabulary = Vocabulary(folder.read_model("tokenizer.json")["tokenizer.json"])
-    return Prompter(vocabulary, chat=_TEMPLATE_FILE in folder.finished_model().files)
+    return Prompter(vocabulary, chat=_TEMPLATE_FILE in folder.model_files())
+
+
+def token_bytes(vocabulary: Vocabulary) -> Ids:
+    """How many bytes of text each id stands for. A special token stands for none."""
+    parsed, sizes = json.loads(vocabulary.definition), np.zeros(vocabulary.size, np.int32)
+    byte_level = "ByteLevel" in json.dumps(parsed["decoder"])  # then each character of an entry spells one byte
+    for entry, number in parsed["model"]["vocab"].items():
+        sizes[number] = len(entry) if byte_level else len(re.sub("▁|^<0x..>$", " ", entry).encode())
+    for token in parsed["added_tokens"]:
+        sizes[token["id"]] = 0 if token["special"] else len(token["content"].encode())
+    return sizes

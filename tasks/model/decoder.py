@@ -1,18 +1,19 @@
-"""A Llama decoder in plain PyTorch. Its parameters have their Hugging Face names.
+"""A Llama, Qwen2 or Qwen3 decoder in plain PyTorch. Its parameters have their Hugging Face names.
 
-Shapes: B rows, T tokens, S tokens attended to, H heads, D a head's width, W the model's width, V the vocabulary.
+Weights stay in fp32, and each is cast to the precision of the activations where it is used.
+Shapes: B rows, T tokens, S tokens attended to, H heads, K key heads, D a head's width, W the width, V the vocabulary.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tokenloom.tasks.model.attention import fast_attention, plain_attention, visibility
+from tokenloom.tasks.model.loss import IGNORED
 from tokenloom.tasks.model.shape import Shape
-
-IGNORED = -100
-"""The target of a token that is not supervised."""
 
 
 class StaleCacheError(RuntimeError):
@@ -25,54 +26,88 @@ class KVCache:
     def __init__(self, version: int, capacity: int) -> None:
         self.version, self.capacity = version, capacity
         self.length = 0
-        self._layers: list[Tensor] = []  # each [2, B, H, capacity, D]
+        self._layers: list[Tensor] = []  # each [2, B, K, capacity, D]
 
     def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add a layer's new keys and values, [B, H, T, D], and return all so far, [B, H, S, D]."""
-        rows, heads, tokens, width = value.shape
+        """Add a layer's new keys and values, [B, T, K, D], and return all so far, [B, S, K, D]."""
+        rows, tokens, heads, width = value.shape
         if layer == len(self._layers):
             self._layers.append(value.new_zeros(2, rows, heads, self.capacity, width))
         keys, values = self._layers[layer][:, :, :, : self.length + tokens]
-        keys[:, :, self.length :], values[:, :, self.length :] = key, value
-        return keys, values
+        keys[:, :, self.length :], values[:, :, self.length :] = key.transpose(1, 2), value.transpose(1, 2)
+        return keys.transpose(1, 2), values.transpose(1, 2)
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order. A row may be named several times."""
         self._layers = [layer[:, rows] for layer in self._layers]
 
 
+class Layout(NamedTuple):
+    """Where the tokens stand: their rotations, [B, T, 1, D / 2], and their documents, as bounds or as a mask."""
+
+    cos: Tensor
+    sin: Tensor
+    documents: Tensor
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+class Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape, layer: int) -> None:
         super().__init__()
         self.layer, self.head_width = layer, shape.head_width
-        self.q_proj = nn.Linear(shape.width, shape.width, bias=False)
-        self.k_proj = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=False)
-        self.v_proj = nn.Linear(shape.width, shape.kv_heads * shape.head_width, bias=False)
-        self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
-
-    def forward(self, x: Tensor, angles: tuple[Tensor, Tensor], visible: Tensor, cache: KVCache | None) -> Tensor:
-        query, key, value = (
-            project(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear(shape.width, heads * shape.head_width, bias=shape.family == "qwen2")
+            for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
         )
-        query, key = _rotate(query, *angles), _rotate(key, *angles)
+        self.o_proj = Linear(shape.heads * shape.head_width, shape.width, bias=False)
+        norm = Norm if shape.family == "qwen3" else nn.Identity
+        self.q_norm, self.k_norm = norm(shape.head_width, shape.norm_eps), norm(shape.head_width, shape.norm_eps)
+
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        query, key, value = (
+            project(x).unflatten(-1, (-1, self.head_width)) for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        query, key = _rotate(self.q_norm(query), layout), _rotate(self.k_norm(key), layout)
         if cache is not None:
             key, value = cache.extend(self.layer, key, value)
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=key.size(1) != query.size(1))
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        attend = plain_attention if layout.documents.dtype == torch.bool else fast_attention
+        return self.o_proj(attend(query, key, value, layout.documents).flatten(2))
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+def _rotate(x: Tensor, layout: Layout) -> Tensor:
+    (first, second), (cos, sin, _) = x.chunk(2, dim=-1), layout
+    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=-1)
+
+
+def _frequencies(shape: Shape) -> Tensor:
+    """The angle by which each pair of a head's channels turns from one position to the next, [D / 2]."""
+    angles = 1 / shape.rope_theta ** (torch.arange(0, shape.head_width, 2, device="cpu") / shape.head_width)
+    if not (scaling := shape.rope_scaling):
+        return angles
+    slowed = angles / scaling["factor"]
+    if scaling["rope_type"] == "linear":
+        return slowed
+    # Llama 3 slows the pairs that turn rarely within the original context, keeps the quick ones, and blends between.
+    turns = scaling["original_max_position_embeddings"] * angles / (2 * math.pi)
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    return slowed.lerp(angles, ((turns - low) / (high - low)).clamp(0, 1))
 
 
 class FeedForward(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.width, shape.ffn_width, bias=False)
-        self.up_proj = nn.Linear(shape.width, shape.ffn_width, bias=False)
-        self.down_proj = nn.Linear(shape.ffn_width, shape.width, bias=False)
+        self.gate_proj = Linear(shape.width, shape.ffn_width, bias=False)
+        self.up_proj = Linear(shape.width, shape.ffn_width, bias=False)
+        self.down_proj = Linear(shape.ffn_width, shape.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
@@ -81,29 +116,43 @@ class FeedForward(nn.Module):
 class Layer(nn.Module):
     def __init__(self, shape: Shape, number: int) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.input_layernorm = Norm(shape.width, shape.norm_eps)
         self.self_attn = Attention(shape, number)
-        self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.post_attention_layernorm = Norm(shape.width, shape.norm_eps)
         self.mlp = FeedForward(shape)
 
-    def forward(self, x: Tensor, angles: tuple[Tensor, Tensor], visible: Tensor, cache: KVCache | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), angles, visible, cache)
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), layout, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
+    frequencies: Tensor
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
         self.version = 0
+        self.precision = torch.float32
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.width)
         self.layers = nn.ModuleList(Layer(shape, number) for number in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
-        self.lm_head = None if shape.tie_embeddings else nn.Linear(shape.width, shape.vocab_size, bias=False)
+        self.norm = Norm(shape.width, shape.norm_eps)
+        self.lm_head = None if shape.tie_embeddings else Linear(shape.width, shape.vocab_size, bias=False)
+        self.register_buffer("frequencies", _frequencies(shape), persistent=False)
 
     @property
     def device(self) -> torch.device:
-        return self.norm.weight.device
+        return self.frequencies.device
+
+    @property
+    def head(self) -> Tensor:
+        """The output layer, [V, W]."""
+        return (self.lm_head or self.embed_tokens).weight
+
+    def place(self, device: torch.device, precision: torch.dtype | None = None) -> "Decoder":
+        """Move to the device. Unless told otherwise, activations are in bf16 on a GPU and in fp32 on a CPU."""
+        self.precision = precision or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        return self.to(device)
 
     def initialize(self, seed: int) -> None:
         """Draw fresh weights. Projections into the residual stream start smaller, by the depth."""
@@ -114,39 +163,34 @@ class Decoder(nn.Module):
                 std = 0.02 / math.sqrt(2 * self.shape.layers) if into_residual else 0.02
                 nn.init.normal_(weight, std=std, generator=generator)
 
-    def forward(self, ids: Tensor, positions: Tensor, cache: KVCache | None = None) -> Tensor:
+    def layout(self, positions: Tensor, bounds: Tensor | None = None, past: int = 0) -> Layout:
+        angles = positions[:, :, None, None] * self.frequencies
+        return Layout(angles.cos(), angles.sin(), visibility(positions, past) if bounds is None else bounds)
+
+    def forward(
+        self, ids: Tensor, positions: Tensor, cache: KVCache | None = None, bounds: Tensor | None = None
+    ) -> Tensor:
         """Hidden states [B, T, W] for ids and positions [B, T].
 
         A position counts from the start of the token's document, and a token attends no further back than that.
+        With the same documents' `bounds`, the fast attention is used.
         """
         if cache is not None and cache.version != self.version:
             raise StaleCacheError(f"The cache is of version {cache.version}, and the weights of {self.version}.")
-        past = cache.length if cache is not None else 0
-        columns = torch.arange(past + ids.size(1), device=ids.device)
-        behind = columns[past:, None] - columns  # [T, S]
-        visible = ((behind >= 0) & (behind <= positions[:, :, None]))[:, None]  # [B, 1, T, S]
-        exponents = torch.arange(0, self.shape.head_width, 2, device=ids.device) / self.shape.head_width
-        angles = positions[:, None, :, None] * self.shape.rope_theta**-exponents  # [B, 1, T, D / 2]
-        rotation = angles.cos(), angles.sin()
-        with self._precision():
-            x = self.embed_tokens(ids)
-            for layer in self.layers:
-                x = layer(x, rotation, visible, cache)
+        layout = self.layout(positions, bounds, cache.length if cache is not None else 0)
+        x = self.embed_tokens(ids).to(self.precision)
+        for layer in self.layers:
+            x = layer(x, layout, cache)
         if cache is not None:
             cache.length += ids.size(1)
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., W] to [..., V], in fp32."""
-        with self._precision():
-            return F.linear(hidden, (self.lm_head or self.embed_tokens).weight).float()
+        return F.linear(hidden, self.head.to(hidden.dtype)).float()
 
     def log_probs(self, ids: Tensor, positions: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Each target's log-probability, [B, T], and zero where it is IGNORED."""
-        logits = self.logits(self(ids, positions) / temperature)
+        logits = self.logits(self(ids, positions)) / temperature
         losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
         return -losses.view_as(targets)
-
-    def _precision(self) -> torch.autocast:
-        """Products run in bf16 on a GPU. The weights stay in fp32."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")

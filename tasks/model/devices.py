@@ -1,20 +1,61 @@
-"""Chooses the device and the threads of a process that runs a model."""
+"""Chooses the device, the precision and the threads of a process that runs a model."""
+
+from pathlib import Path
 
 import torch
 
 from tokenloom.configs.errors import RecipeError
 
+# NVIDIA's dense bf16 figures, in TFLOP/s. The first name that is part of the device's own counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
-def choose_device(name: str, threads: int | None = None) -> torch.device:
+
+def choose_device(name: str, threads: int | None = None, offset: int = 0) -> torch.device:
+    """`offset` is the process's place among those of its machine that each take a GPU."""
     if threads:
         torch.set_num_threads(threads)
-    check_device(name)
-    return torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
+    if not _is_gpu(name):
+        return torch.device("cpu")
+    check_device(name, offset + 1)
+    torch.cuda.set_device(device := torch.device("cuda", _first_gpu(name) + offset))
+    return device
 
 
-def check_device(name: str) -> None:
-    if name.startswith("cuda") and (torch.device(name).index or 0) >= torch.cuda.device_count():
+def check_device(name: str, ranks: int = 1) -> None:
+    if _is_gpu(name) and _first_gpu(name) + ranks > torch.cuda.device_count():
         raise RecipeError(
-            f"The recipe asks for the device {name}, but PyTorch {torch.__version__} sees "
-            f"{torch.cuda.device_count()} GPUs here. Set the stage's `device` to auto or cpu, or use a GPU machine."
+            f"The recipe asks for the device {name}{f' for {ranks} ranks' if ranks > 1 else ''}, but PyTorch "
+            f"{torch.__version__} sees {torch.cuda.device_count()} GPUs here. Set the stage's `device` to auto or cpu, "
+            "lower its `ranks`, or use another machine."
         )
+
+
+def default_ranks(name: str) -> int:
+    """One process for each GPU, unless the name picks one of them."""
+    return max(1, torch.cuda.device_count()) if name in ("auto", "cuda") else 1
+
+
+def _is_gpu(name: str) -> bool:
+    return name.startswith("cuda") or (name == "auto" and torch.cuda.is_available())
+
+
+def _first_gpu(name: str) -> int:
+    return int(name.partition(":")[2] or 0)
+
+
+def choose_precision(name: str, device: torch.device) -> torch.dtype:
+    fast = has_fast_bf16(device) if name == "auto" else name == "bf16"
+    return torch.bfloat16 if fast else torch.float32
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    processor = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    # On an Intel processor without AMX, products in AVX512-BF16 ran at half the speed of those in fp32.
+    return "amx_bf16" in processor or ("avx512_bf16" in processor and "GenuineIntel" not in processor)
+
+
+def peak_tflops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak for known, peak in _PEAKS.items() if known in name), None)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.model.samples import Sampling
 from tokenloom.tasks.train.job import Learning
 
@@ -10,7 +9,6 @@ from tokenloom.tasks.train.job import Learning
 @dataclass(frozen=True)
 class RlJob:
     learning: Learning
-    start: RunFolder
     sampling: Sampling
     group_size: int
     max_lag: int

@@ -9,16 +9,15 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.storage.batches import BatchFolder, ProblemCounts, Score, Trajectory, Update, write_problem_counts
 from tokenloom.storage.runs import Measurement
 from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.data.tokenizer_files import read_prompter
 from tokenloom.tasks.draws import seed_of
-from tokenloom.tasks.folders import start_folder
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
-from tokenloom.tasks.model.shape import read_shape
+from tokenloom.tasks.model.sources import read_shape
 from tokenloom.tasks.processes import Child, cores
 from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.problems import Posed, batch_problems, pose, program_of
 from tokenloom.tasks.sandbox.grader import Limits, Sandbox
 from tokenloom.tasks.train.prepare import learning_of
+from tokenloom.tasks.train.start import start_of, start_prompter
 
 
 class Session(ExitStack):
@@ -26,10 +25,10 @@ class Session(ExitStack):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        block, start = recipe.rl, start_folder(recipe, "rl")
+        block, start = recipe.rl, start_of(recipe, "rl")
         assert block and start
         self.block, self._seed = block, recipe.seed
-        self._prompter = read_prompter(start)
+        self._prompter = start_prompter(start)
         problems = list(DatasetFactory.create_dataset(block))
         room = read_shape(start).context - block.max_new_tokens
         self._training, held_out = pose(problems, self._prompter, room, block.holdout)
@@ -40,7 +39,7 @@ class Session(ExitStack):
         # Sampler and trainer run at once, and threads that share a core slow each other many times over.
         learning = learning_of(recipe, "rl", self._prompter, threads=max(1, cores() // 2))
         sampling = Sampling(block.max_new_tokens, block.temperature, self._prompter.stop_ids)
-        job = RlJob(learning, start, sampling, block.group_size, block.max_lag, block.patience)
+        job = RlJob(learning, sampling, block.group_size, block.max_lag, block.patience)
         self.folder = learning.folder
         write_problem_counts(self.folder, self.counts)
         self._sampler = self.enter_context(Child("sampler", "tokenloom.tasks.rl.workers:Sampler", job))

@@ -1,5 +1,6 @@
 """The sampler and the trainer. Each lives in a process of its own, and only caches what the store holds."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,26 +9,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.configs.errors import DamagedError, TokenloomError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.batches import BatchFolder, Trajectory, Update
 from tokenloom.storage.runs import Measurement, Standing
 from tokenloom.tasks.model.devices import choose_device
+from tokenloom.tasks.model.loss import IGNORED
 from tokenloom.tasks.model.sampler import sample
 from tokenloom.tasks.model.samples import Request, Sample
-from tokenloom.tasks.model.weights import WEIGHTS, parse_weights, read_decoder
+from tokenloom.tasks.model.sources import WEIGHTS
+from tokenloom.tasks.model.weights import dump_weights, parse_weights
 from tokenloom.tasks.rl.admission import advantages, refusal
 from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.loss import policy_loss
 from tokenloom.tasks.rl.publisher import WeightPublisher
-from tokenloom.tasks.train.job import Batch
-from tokenloom.tasks.train.learner import OPTIMIZER, Learner
+from tokenloom.tasks.train.batch import Batch
+from tokenloom.tasks.train.checkpoints import OPTIMIZER, Captured, load_model, load_state
+from tokenloom.tasks.train.optimizers import Optimizers
+from tokenloom.tasks.train.ranks import Ranks
+
+_MICRO_ROWS = 16
+
+
+def _device(job: RlJob) -> torch.device:
+    return choose_device(job.learning.computing.device, job.learning.computing.threads)
 
 
 class Sampler:
     def __init__(self, job: RlJob) -> None:
         self._job = job
-        self._model = read_decoder(job.start).to(choose_device(job.learning.device, job.learning.threads))
+        self._model = load_model(job.learning, 0).place(_device(job))
         self._publisher = WeightPublisher(self._model)
 
     def sample(self, version: int, requests: Sequence[Request]) -> list[list[Sample]]:
@@ -44,11 +55,19 @@ class Sampler:
 class Trainer:
     def __init__(self, job: RlJob) -> None:
         self._job = job
-        self._learner = Learner(job.learning)
+        learning, self._ranks = job.learning, Ranks(_device(job))
+        version = learning.folder.newest_step()
+        try:
+            self._standing = learning.folder.checkpoint(version).standing if version else Standing()
+            self._model = load_model(learning, version).place(self._ranks.device)
+            self._optimizers = Optimizers(self._model, learning.optimizing, self._ranks)
+            load_state(learning, version, self._optimizers, self._ranks.device)
+        except DamagedError as error:  # earlier versions keep no optimizer state to go on from
+            raise DamagedError(f"{error} Restore it, or use `tokenloom run` with --restart rl.") from None
 
     def train(self, batch: int) -> None:
         """Make version `batch + 1`, unless an earlier try has."""
-        job, learner, before = self._job, self._learner, self._learner.standing
+        job, before = self._job, self._standing
         if before.step > batch:
             return
         assert before.step == batch, f"asked to train batch {batch} on version {before.step}"
@@ -62,12 +81,13 @@ class Trainer:
         tokens = sum(len(member.ids) for group in admitted for member in group)
         reward = statistics.mean(member.reward or 0.0 for group in groups.values() for member in group)
         folder.write_update(refusals, Update(reward, len(admitted), tokens, loss))
-        learner.standing = Standing(
+        self._standing = Standing(
             step=batch + 1,
             tokens={"samples": before.tokens.get("samples", 0) + tokens},
             batches_without_advantage=before.batches_without_advantage + 1 if loss is None else 0,
         )
-        learner.checkpoint(keep=max(2, job.max_lag + 1))
+        files = Captured.of(self._model, self._optimizers, self._ranks).files()
+        job.learning.folder.write_checkpoint(self._standing, files, keep=max(2, job.max_lag + 1))
         if batch:
             job.learning.folder.trim_checkpoint(batch, OPTIMIZER)
 
@@ -81,7 +101,16 @@ class Trainer:
         tokens = sum(len(member.ids) for member, _ in weighted)
         if not (useful := [(member, advantage) for member, advantage in weighted if advantage]):
             return None
-        return self._learner.update((loss / tokens for loss in self._losses(useful)), self._job.learning.learning_rate)
+        total = torch.zeros((), device=self._ranks.device)
+        for loss in self._losses(useful):
+            (loss / tokens).backward()
+            total += loss.detach() / tokens
+        if not math.isfinite(total + self._optimizers.step(self._job.learning.optimizing.learning_rate)):
+            raise TokenloomError(
+                f"The loss or its gradient is not finite at batch {self._standing.step} of rl. No checkpoint holds "
+                "that batch. Lower rl.learning_rate, and run with --restart rl."
+            )
+        return float(total)
 
     def _losses(self, weighted: Sequence[tuple[Trajectory, float]]) -> Iterator[Tensor]:
         members = [member for member, _ in weighted]
@@ -93,15 +122,22 @@ class Trainer:
         behaviour = np.zeros(batch.supervised.shape, np.float32)
         behaviour[batch.supervised] = np.concatenate([member.logprobs for member in members])
         advantage = np.array([[advantage] for _, advantage in weighted], np.float32)
-        for part, current in self._learner.log_probs(batch, self._job.sampling.temperature):
-            yield policy_loss(current, current.new_tensor(behaviour[part]), current.new_tensor(advantage[part])).sum()
+        targets = np.where(batch.supervised, batch.ids[:, 1:], IGNORED).astype(np.int64)
+        arrays = (batch.ids[:, :-1], batch.positions, targets, behaviour, advantage)
+        at_once = self._job.learning.computing.micro_rows or _MICRO_ROWS
+        parts = (torch.tensor(array, device=self._ranks.device).split(at_once) for array in arrays)
+        for ids, positions, wanted, then, weights in zip(*parts, strict=True):
+            current = self._model.log_probs(ids, positions, wanted, self._job.sampling.temperature)
+            yield policy_loss(current, then, weights).sum()
 
     def export(self, held_out: Sequence[Measurement]) -> None:
-        self._learner.standing = replace(self._learner.standing, held_out=tuple(held_out))
-        self._learner.export()
+        learning, weights = self._job.learning, dump_weights(self._model.state_dict())
+        learning.folder.write_model(
+            replace(self._standing, held_out=tuple(held_out)), learning.files | {WEIGHTS: weights}
+        )
 
     def _out_of_patience(self) -> str:
-        standing = self._learner.standing
+        standing = self._standing
         last = BatchFolder.training(self._job.learning.folder, standing.step - 1).update()
         assert last
         return (

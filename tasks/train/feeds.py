@@ -14,46 +14,60 @@ from tokenloom.storage.records import read_table
 from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.draws import permutation
 from tokenloom.tasks.mixture.scheduler import TokenCreditScheduler
-from tokenloom.tasks.train.job import Batch
+from tokenloom.tasks.train.ahead import Ahead
+from tokenloom.tasks.train.batch import Batch
 
 
+@dataclass(frozen=True)
 class MixtureFeed:
-    """Step k is rows k * batch_rows up to (k + 1) * batch_rows."""
+    """Step k is rows k * batch_rows up to (k + 1) * batch_rows. Its shard and `read_ahead` more are held in memory."""
 
-    def __init__(self, folder: MixtureFolder, manifest: Manifest, batch_rows: int) -> None:
-        self._folder, self._manifest, self._batch_rows = folder, manifest, batch_rows
-        self._rows = manifest.rows
-        self.steps = -(-self._rows // batch_rows)
-        self._open: dict[int, Rows] = {}
+    folder: MixtureFolder
+    manifest: Manifest
+    batch_rows: int
+    steps: int
+    read_ahead: int
 
-    def batch(self, step: int) -> tuple[Batch, dict[str, int]]:
-        rows, tokens = [], dict.fromkeys(self._manifest.sources, 0)
-        for row in range(step * self._batch_rows, min((step + 1) * self._batch_rows, self._rows)):
-            number, index = divmod(row, self._manifest.shard_rows)
-            shard = self._shard(number)
+    @property
+    def seq_len(self) -> int:
+        return self.manifest.seq_len
+
+    @property
+    def sources(self) -> list[str]:
+        return list(self.manifest.sources)
+
+    @cached_property
+    def _rows(self) -> int:
+        return min(self.manifest.rows, self.steps * self.batch_rows)
+
+    @cached_property
+    def _shards(self) -> Ahead[Rows]:
+        return Ahead(self._read, -(-self._rows // self.manifest.shard_rows), self.read_ahead, threads=self.read_ahead)
+
+    def batch(self, step: int) -> Batch:
+        rows, sources, numbers = [], [], {name: number for number, name in enumerate(self.sources)}
+        for row in range(step * self.batch_rows, min((step + 1) * self.batch_rows, self._rows)):
+            number, index = divmod(row, self.manifest.shard_rows)
+            shard = self._shards[number]
             rows.append(shard.ids[index])
-            tokens[shard.names[shard.source[index]]] += len(rows[-1]) - 1
-        return Batch.of(Ragged.of(rows), self._manifest.end_of_text), tokens
+            sources.append(numbers[shard.names[shard.source[index]]])
+        return Batch.of(Ragged.of(rows), self.manifest.end_of_text, source=np.array(sources))
 
-    def _shard(self, number: int) -> Rows:
-        if number not in self._open:
-            try:
-                self._open = {number: self._folder.read_shard(self._manifest.shards[number])}
-            except DamagedError as error:
-                raise DamagedError(
-                    f"{error} Rebuild it with `tokenloom materialize RECIPE --shard {number}`."
-                ) from None
-        return self._open[number]
+    def _read(self, number: int) -> Rows:
+        try:
+            return self.folder.read_shard(self.manifest.shards[number])
+        except DamagedError as error:
+            raise DamagedError(f"{error} Rebuild it with `tokenloom materialize RECIPE --shard {number}`.") from None
 
     def held_out(self, rows: int) -> dict[str, Batch]:
         """Windows spread evenly over each source's held-out documents, so that no one document fills them."""
-        end_of_text, seq_len = self._manifest.end_of_text, self._manifest.seq_len
+        end_of_text, seq_len = self.manifest.end_of_text, self.manifest.seq_len
         batches = {}
-        for name, source in self._manifest.sources.items():
+        for name, source in self.manifest.sources.items():
             try:
-                table = read_table(self._folder.store, self._folder.validation_key(name), source.validation)
+                table = read_table(self.folder.store, self.folder.validation_key(name), source.validation)
             except DamagedError as error:
-                manifest = self._folder.store.location(self._folder.marker)
+                manifest = self.folder.store.location(self.folder.marker)
                 raise DamagedError(f"{error} Delete {manifest}, and run `tokenloom materialize RECIPE`.") from None
             stream = np.insert(Ragged.from_arrow(table["input_ids"]).values, 0, end_of_text)
             starts = range(0, len(stream) - 1, seq_len)
@@ -62,10 +76,10 @@ class MixtureFeed:
         return batches
 
     def scheduler_state(self, step: int, tokens: dict[str, int]) -> dict[str, Any]:
-        quotas = self._manifest.quotas
-        assert step < self.steps or tokens == quotas, f"trained on {tokens}, but the quotas are {quotas}"
+        quotas = self.manifest.quotas
+        assert step * self.batch_rows < self.manifest.rows or tokens == quotas, f"trained on {tokens}, not {quotas}"
         scheduler = TokenCreditScheduler.for_quotas(quotas)
-        scheduler.seek(dict.fromkeys(quotas, 0) | tokens, self._manifest.seq_len * self._manifest.turn_rows)
+        scheduler.seek(dict.fromkeys(quotas, 0) | tokens, self.manifest.seq_len * self.manifest.turn_rows)
         return scheduler.state_dict()
 
 
@@ -76,9 +90,11 @@ class ExampleFeed:
     folder: RunFolder
     end_of_text: int
     batch_rows: int
+    seq_len: int
     epochs: int
     seed: int
     rows: int
+    sources = ("answers",)
 
     @property
     def steps(self) -> int:
@@ -88,11 +104,10 @@ class ExampleFeed:
     def _training(self) -> Examples:
         return read_examples(self.folder, "train")
 
-    def batch(self, step: int) -> tuple[Batch, dict[str, int]]:
+    def batch(self, step: int) -> Batch:
         epoch, within = divmod(step, self.steps // self.epochs)
         rows = permutation(self.rows, self.seed, "epoch", epoch)[within * self.batch_rows :][: self.batch_rows]
-        batch = self._batch(self._training.take(rows))
-        return batch, {"answers": int(batch.supervised.sum())}
+        return self._batch(self._training.take(rows))
 
     def held_out(self, rows: int) -> dict[str, Batch]:
         examples = read_examples(self.folder, "validation")

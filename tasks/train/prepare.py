@@ -1,115 +1,80 @@
 """Turns a recipe's blocks into the plain jobs that the training processes take."""
 
-from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import StageBlock, SupervisedBlock
 from tokenloom.storage.examples import Prepared, read_prepared
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.data.tokenizer_files import read_prompter, tokenizer_files
+from tokenloom.tasks.data.tokenizer_files import token_bytes, tokenizer_files
 from tokenloom.tasks.data.vocabulary import Vocabulary
-from tokenloom.tasks.folders import mixture_folder, run_folder, start_folder
-from tokenloom.tasks.mixture.tokenizer import load_tokenizer
-from tokenloom.tasks.model.shape import Shape, read_shape
+from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.train.feeds import ExampleFeed, MixtureFeed
 from tokenloom.tasks.train.job import Feed, Learning, TrainJob
 from tokenloom.tasks.train.packing import prepare_examples
+from tokenloom.tasks.train.settings import Cadence, Computing, Optimizing, Schedule
+from tokenloom.tasks.train.start import check_same_tokenizer, shape_of, start_of, start_prompter
+
+T = TypeVar("T", bound=Any)
 
 
-def fresh_shape(recipe: Recipe, vocab_size: int) -> Shape:
-    """The shape of a model that is pretrained from fresh weights. Its context is a row of the mixture."""
-    assert recipe.mixture
-    model = recipe.model
-    sizes = model.model_dump()
-    sizes["kv_heads"] = model.kv_heads or model.heads
-    sizes["ffn_width"] = model.ffn_width or -(-model.width * 8 // (3 * 64)) * 64
-    return Shape(vocab_size, recipe.mixture.seq_len, **sizes)
-
-
-def context_of(recipe: Recipe, stage: str, pending: Sequence[str] = ()) -> int:
-    """The context of the stage's model: that of its start, or the mixture's rows if they are longer."""
-    rows = recipe.mixture.seq_len if recipe.mixture and stage == "pretrain" else 0
-    start, folder = recipe.start_of(stage), start_folder(recipe, stage)
-    if start and start[0] == recipe.name and start[1] in pending:
-        return context_of(recipe, start[1], pending)
-    return max(rows, read_shape(folder).context) if folder else rows
+def settings_of(kind: type[T], block: StageBlock) -> T:
+    """The block's keys that the dataclass names. One that this kind of block lacks keeps its default."""
+    return kind(**{field.name: getattr(block, field.name) for field in fields(kind) if hasattr(block, field.name)})
 
 
 def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | None = None) -> Learning:
     block: StageBlock = getattr(recipe, stage)
+    shape, end_of_text = shape_of(recipe, stage, prompter.vocabulary.size), prompter.vocabulary.controls.end_of_text
     return Learning(
         folder=run_folder(recipe, stage),
-        start=start_folder(recipe, stage) or fresh_shape(recipe, prompter.vocabulary.size),
-        context=context_of(recipe, stage),
+        start=start_of(recipe, stage),
+        shape=shape,
         seed=recipe.seed,
-        end_of_text=prompter.vocabulary.controls.end_of_text,
-        tokenizer_files=tokenizer_files(prompter),
-        learning_rate=block.learning_rate,
-        weight_decay=block.weight_decay if isinstance(block, SupervisedBlock) else 0.0,
-        grad_clip=block.grad_clip,
-        micro_rows=block.micro_rows,
-        device=block.device,
-        threads=block.threads or threads,
+        end_of_text=end_of_text,
+        files={"config.json": shape.to_config(end_of_text), **tokenizer_files(prompter)},
+        optimizing=settings_of(Optimizing, block),
+        computing=replace(settings_of(Computing, block), threads=block.threads or threads),
     )
-
-
-def check_same_tokenizer(recipe: Recipe, stored: bool = True) -> None:
-    """Pretraining from another model needs the mixture in that model's tokens.
-
-    Unless the mixture's tokenizer is `stored`, this goes by the recipe. Only the size is known of an untrained one.
-    """
-    assert recipe.mixture
-    mixture, start = mixture_folder(recipe), start_folder(recipe, "pretrain")
-    if not start:
-        return
-    theirs, wanted = read_prompter(start).vocabulary, recipe.mixture.tokenizer
-    if stored:
-        same = theirs.entries == Vocabulary(mixture.store.read(mixture.tokenizer_key)).entries
-    elif wanted.load:
-        same = theirs.entries == Vocabulary(load_tokenizer(wanted.load)).entries
-    else:
-        same = wanted.train is not None and theirs.size <= wanted.train.vocab_size
-    if not same:
-        raise RecipeError(
-            f"pretrain.from names a model whose tokenizer is not that of the mixture {recipe.mixture_name}. Build a "
-            f"mixture with mixture.tokenizer.load set to {start.store.location(start.key('model/tokenizer.json'))}."
-        )
 
 
 def pretrain_job(recipe: Recipe) -> TrainJob:
-    assert recipe.pretrain
+    block, mixture = recipe.pretrain, mixture_folder(recipe)
+    assert block
     check_same_tokenizer(recipe)
-    mixture = mixture_folder(recipe)
     manifest = mixture.finished_manifest()
     prompter = Prompter(Vocabulary(mixture.store.read_checked(mixture.tokenizer_key, manifest.tokenizer)), chat=False)
-    feed = MixtureFeed(mixture, manifest, recipe.pretrain.batch_rows)
-    return _job(recipe.pretrain, learning_of(recipe, "pretrain", prompter), feed)
+    steps = block.steps(manifest.rows, manifest.seq_len)
+    return _job(recipe, "pretrain", prompter, MixtureFeed(mixture, manifest, block.batch_rows, steps, block.read_ahead))
 
 
 def pack_conversations(recipe: Recipe) -> Prepared:
-    block, start = recipe.sft, start_folder(recipe, "sft")
+    block, start = recipe.sft, start_of(recipe, "sft")
     assert block and start
-    data, vocabulary = DatasetFactory.create_dataset(block), read_prompter(start).vocabulary
-    return prepare_examples(
-        run_folder(recipe, "sft"), data, vocabulary, read_shape(start).context, block.holdout, recipe.seed
-    )
+    data, vocabulary = DatasetFactory.create_dataset(block), start_prompter(start).vocabulary
+    return prepare_examples(run_folder(recipe, "sft"), data, vocabulary, _sft_row(recipe), block.holdout, recipe.seed)
 
 
 def sft_job(recipe: Recipe) -> TrainJob:
-    block, start, prepared = recipe.sft, start_folder(recipe, "sft"), read_prepared(run_folder(recipe, "sft"))
+    block, start, folder = recipe.sft, start_of(recipe, "sft"), run_folder(recipe, "sft")
+    prepared = read_prepared(folder)
     assert block and start and prepared
-    learning = learning_of(recipe, "sft", Prompter(read_prompter(start).vocabulary, chat=True))
-    rows = prepared.rows["train"]
-    return _job(
-        block,
-        learning,
-        ExampleFeed(learning.folder, learning.end_of_text, block.batch_rows, block.epochs, recipe.seed, rows),
-    )
+    prompter = Prompter(start_prompter(start).vocabulary, chat=True)
+    end_of_text, rows = prompter.vocabulary.controls.end_of_text, prepared.rows["train"]
+    feed = ExampleFeed(folder, end_of_text, block.batch_rows, _sft_row(recipe), block.epochs, recipe.seed, rows)
+    return _job(recipe, "sft", prompter, feed)
 
 
-def _job(block: SupervisedBlock, learning: Learning, feed: Feed) -> TrainJob:
-    return TrainJob(
-        learning, feed, block.warmup, block.checkpoint_every, block.keep_checkpoints, block.eval_every, block.eval_rows
-    )
+def _sft_row(recipe: Recipe) -> int:
+    assert recipe.sft
+    context = shape_of(recipe, "sft").context
+    return min(context, recipe.sft.seq_len or context)
+
+
+def _job(recipe: Recipe, stage: str, prompter: Prompter, feed: Feed) -> TrainJob:
+    block: SupervisedBlock = getattr(recipe, stage)
+    schedule, cadence = settings_of(Schedule, block), settings_of(Cadence, block)
+    learning = learning_of(recipe, stage, prompter)
+    return TrainJob(learning, feed, schedule, cadence, token_bytes(prompter.vocabulary), block.peak_tflops)

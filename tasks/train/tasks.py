@@ -1,12 +1,23 @@
 """The Prefect tasks of pretraining and SFT."""
 
+import base64
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+
 from prefect import get_run_logger
+from prefect.artifacts import create_image_artifact, create_table_artifact
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.configs.training import SupervisedBlock
+from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.policy import stage_task
-from tokenloom.tasks.processes import Child
-from tokenloom.tasks.progress import progress
+from tokenloom.tasks.progress import console
 from tokenloom.tasks.train.job import TrainJob
+from tokenloom.tasks.train.launch import Launch, Notice
+from tokenloom.tasks.train.monitor import Monitor, held_out_text
 from tokenloom.tasks.train.prepare import pack_conversations
 
 
@@ -20,10 +31,24 @@ def pack(recipe: Recipe) -> None:
 
 
 @stage_task("train")
-def train(stage: str, trainer: Child, job: TrainJob) -> None:
-    with progress(stage, job.feed.steps, "steps", job.learning.folder.newest_step()) as bar:
-        for report in trainer.stream("train", job):
-            bar.advance(note=f"loss {report.loss:.3f}")
-            if report.held_out is not None:
-                held_out = ", ".join(f"{name} {loss:.3f}" for name, loss in report.held_out.items())
-                get_run_logger().info("Step %d: loss %.3f. Held out: %s.", report.step, report.loss, held_out or "none")
+def train(block: SupervisedBlock, ranks: Launch, job: TrainJob) -> None:
+    log, folder = get_run_logger(), job.learning.folder
+    publish = partial(_publish, folder) if block.leads else None
+    with Monitor(folder, job.feed.steps, publish, block.wandb) as monitor, closing(ranks.stream(job)) as reports:
+        for report in reports:
+            if isinstance(report, Notice):
+                log.log(report.level, report.text)
+                console.print(f"{'Warning: ' if report.level >= logging.WARNING else ''}{report.text}", soft_wrap=True)
+                continue
+            monitor.add(report)
+            if held_out := held_out_text(report.values):
+                log.info(line := f"Step {report.step:,}: {held_out}.")
+                console.print(line, soft_wrap=True)
+
+
+def _publish(folder: RunFolder, plot: bytes, newest: Mapping[str, float]) -> None:
+    name = folder.folder.removeprefix("runs/")
+    key, when = re.sub("[^a-z0-9]+", "-", name.lower()), f"{name} at step {newest['step']:,}"
+    create_image_artifact(f"data:image/png;base64,{base64.b64encode(plot).decode()}", f"{key}-curves", when)
+    rows = [{"figure": figure, "value": round(value, 6)} for figure, value in newest.items()]
+    create_table_artifact(rows, f"{key}-figures", when)

@@ -1,13 +1,18 @@
 """The training stages as real processes: killed, resumed, continued and restarted."""
 
+import base64
+import re
 import shutil
 import signal
 
+import httpx
 import pytest
 from support import build_mixture, cli, kill_when, project, snapshot, write_jsonl, write_project
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tokenloom import RecipeError, run
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
+from tokenloom.storage.metrics import read_metrics
 from tokenloom.tasks.bindings import bind
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.train.loop import train
@@ -105,3 +110,27 @@ def test_a_later_stage_is_not_taken_for_done_once_the_model_before_it_is_another
     shutil.rmtree(home / "store/runs/tiny/pretrain")
     output = cli("run", "recipe.yaml", "--set=rl=null", "--set=pretrain.learning_rate=1e-3", status=2)
     assert "sft.from: runs/tiny/pretrain is not what this stage was made from" in output
+
+
+def test_sigterm_saves_a_checkpoint_and_the_monitors_see_each_step_once(home, api):
+    settings = ["mixture.name=tiny", "pretrain.batch_rows=1", "pretrain.eval_every=20", "pretrain.checkpoint_every=999"]
+    stopped, unbroken = (project(home, f"name={name}", *settings) for name in ("stopped", "steady"))
+    arguments = ["pretrain", "recipe.yaml", *(f"--set={each}" for each in ["name=stopped", *settings])]
+    folder = run_folder(stopped, "pretrain")
+    kill_when(lambda: folder.store.keys(folder.key("tensorboard")), *arguments, signal=signal.SIGTERM)
+    assert 20 <= folder.newest_step() < 168 and not folder.model()
+
+    output = cli(
+        *arguments, "--set=pretrain.wandb=trial", env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    )
+    losses = [metrics.values["loss"] for metrics in train(pretrain_job(unbroken)) if metrics.step]
+    assert folder.model() == run_folder(unbroken, "pretrain").model()
+    assert [metrics.values["loss"] for metrics in read_metrics(folder)[1:]] == losses
+    board = EventAccumulator(f"{folder.location}/tensorboard").Reload()
+    assert [each.value for each in board.Scalars("loss")] == pytest.approx(losses)
+    assert {"loss/code", "bits_per_byte/web", "grad_norm", "data_wait"} <= set(board.Tags()["scalars"])
+    assert re.search(r"Step 168: code .*bits/byte", output) and "tokens/s" in output
+    assert [path.stat().st_size > 10_000 for path in home.glob("wandb/offline-run-*/*.wandb")] == [True]
+    plot = httpx.get(f"{api.url}/artifacts/stopped-pretrain-curves/latest").json()
+    assert base64.b64decode(plot["data"].partition(",")[2]) == folder.store.read(folder.key("curves.png"))
+    assert plot["description"] == "stopped/pretrain at step 168"

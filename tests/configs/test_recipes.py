@@ -9,7 +9,7 @@ import tokenloom
 from tokenloom import RecipeError, load_recipe
 from tokenloom.configs.quotas import token_quotas
 from tokenloom.configs.settings import changed_settings, stage_settings
-from tokenloom.tasks.train.prepare import fresh_shape
+from tokenloom.tasks.train.start import shape_of
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def test_the_two_real_recipes_share_one_30b_mixture():
     assert nano.mixture == mini.mixture
     assert nano.mixture_name == mini.mixture_name == "code-web-30b"
     assert nano.mixture.quotas == {"stack_v3": 22_500_000_000, "fineweb_edu": 7_500_000_000}
-    assert [round(fresh_shape(each, 32768).parameters / 1e6) for each in (nano, mini)] == [124, 506]
+    assert [round(shape_of(each, "pretrain", 32768).parameters / 1e6) for each in (nano, mini)] == [124, 506]
 
 
 def test_the_public_constants_describe_the_30b_mixture():

@@ -14,21 +14,23 @@ from tokenloom.tasks.model.weights import dump_weights, read_decoder
 def decoder(**changes):
     torch.manual_seed(0)
     sizes = {"vocab_size": 12, "context": 64, "layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "ffn_width": 48}
-    model = Decoder(Shape(**sizes | changes))
+    model = Decoder(Shape(head_width=8, **sizes | changes))
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     return model
 
 
-def logits(model, ids, positions=None):
+def logits(model, ids, positions=None, bounds=None):
     with torch.no_grad():
-        return model.logits(model(torch.tensor([ids]), torch.tensor([positions or range(len(ids))])))[0]
+        return model.logits(model(torch.tensor([ids]), torch.tensor([positions or range(len(ids))]), bounds=bounds))[0]
 
 
 @pytest.mark.parametrize("changes", [{}, {"tie_embeddings": False, "kv_heads": 4, "rope_theta": 50.0}])
 def test_transformers_loads_the_folder_and_gives_our_logits(tmp_path, changes):
     model, folder = decoder(**changes), RunFolder.at(Store(str(tmp_path)), "run", "pretrain")
-    folder.write_model(Standing(), {"config.json": model.shape.to_config(0), "model.safetensors": dump_weights(model)})
+    folder.write_model(
+        Standing(), {"config.json": model.shape.to_config(0), "model.safetensors": dump_weights(model.state_dict())}
+    )
     theirs = AutoModelForCausalLM.from_pretrained(f"{folder.location}/model")
     ids = [0, *range(1, 12), *range(11, 0, -1)]
     torch.testing.assert_close(logits(model, ids), theirs(torch.tensor([ids])).logits[0], atol=1e-4, rtol=1e-4)
@@ -36,11 +38,12 @@ def test_transformers_loads_the_folder_and_gives_our_logits(tmp_path, changes):
     assert model.shape.parameters == theirs.num_parameters()
 
 
-def test_a_document_does_not_see_its_neighbour():
-    model, positions = decoder(), [0, 1, 2, 0, 1, 2]
-    one, other = logits(model, [0, 5, 6, 0, 3, 4], positions), logits(model, [0, 9, 1, 0, 3, 4], positions)
-    assert torch.equal(one[3:], other[3:])
-    torch.testing.assert_close(one[3:], logits(model, [0, 3, 4]))
+@pytest.mark.parametrize("bounds", [None, torch.tensor([0, 2, 5, 8], dtype=torch.int32)], ids=["plain", "fast"])
+def test_changing_one_document_leaves_the_logits_of_the_others_in_its_row_alone(bounds):
+    model, positions = decoder(), [0, 1, 0, 1, 2, 0, 1, 2]
+    one, other = (logits(model, [0, 7, 0, *middle, 0, 3, 4], positions, bounds) for middle in ([5, 6], [9, 1]))
+    assert (one != other).any(1).tolist() == [False] * 3 + [True] * 2 + [False] * 3
+    torch.testing.assert_close(one[5:], logits(model, [0, 3, 4]))
 
 
 REQUESTS = [Request((0, 3, 4, 5, 6), tuple(range(6))), Request((0, 7), tuple(range(6, 12)))]

@@ -32,7 +32,7 @@ def job(home, tmp_path):
     rl = ["rl.dataset.files=unused.jsonl", "rl.from=tiny/pretrain", "rl.learning_rate=1e-2", "rl.device=cpu"]
     recipe, start = project(home, f"name={tmp_path.name}", *rl), run_folder(project(home), "pretrain")
     learning = learning_of(recipe, "rl", read_prompter(start))
-    return RlJob(learning, start, Sampling(6, 0.6, ()), group_size=2, max_lag=1, patience=2)
+    return RlJob(learning, Sampling(6, 0.6, ()), group_size=2, max_lag=1, patience=2)
 
 
 def group_of(samples, rewards, number=0):
@@ -86,7 +86,7 @@ def test_a_refused_group_is_recorded_and_leaves_the_loss_alone(job):
     folder = store_batch(job, 0, group, [replace(each, group_id=1, versions=[9] * 6) for each in group])
     Trainer(job).train(0)
     assert (folder.update().loss, folder.update().admitted_groups) == (pytest.approx(alone), 1)
-    verdicts = read_table(job.start.store, job.learning.folder.key("batches/batch-00000/admission.parquet"))
+    verdicts = read_table(job.learning.start.store, job.learning.folder.key("batches/batch-00000/admission.parquet"))
     assert verdicts.to_pydict() == {"group_id": [0, 1], "refusal": [None, "future version"]}
 
 
@@ -106,8 +106,16 @@ def test_batches_without_advantage_keep_the_weights_and_then_stop_the_run(job):
             trainer.train(batch)
     with pytest.raises(TokenloomError, match=r"2 batches in a row with nothing to learn.*rl.batches=2"):
         trainer.train(2)
-    assert folder.checkpoint(2).files["model.safetensors"] == job.start.model().files["model.safetensors"]
+    assert folder.checkpoint(2).files["model.safetensors"] == job.learning.start.model().files["model.safetensors"]
     assert [sorted(folder.checkpoint(step).files) for step in (1, 2)] == [
-        ["model.safetensors"],
-        ["model.safetensors", "optimizer.pt"],
+        ["model.safetensors", "random.safetensors"],
+        ["model.safetensors", "optimizer.safetensors", "random.safetensors"],
     ]
+
+
+def test_a_damaged_version_is_named_with_its_remedy(job):
+    store_batch(job, 0, sampled(job))
+    Trainer(job).train(0)
+    job.learning.folder.store.write(job.learning.folder.checkpoint_key(1, "optimizer.safetensors"), b"torn")
+    with pytest.raises(TokenloomError, match=r"optimizer.safetensors does not match.*--restart rl"):
+        Trainer(job)

@@ -1,13 +1,13 @@
 import re
 import shutil
-from dataclasses import replace
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import LOOKALIKES, build_mixture, project, read_rows, write_jsonl
+from support import LOOKALIKES, build_mixture, project, read_rows, wait_for, write_jsonl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -15,37 +15,30 @@ from tokenloom import TokenCreditScheduler, load_recipe
 from tokenloom.configs.errors import DamagedError, DataError, PassingError, RecipeError, TokenloomError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.examples import read_examples
+from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.tasks.data.chat import Prompter, Turn, encode_conversations
 from tokenloom.tasks.data.tokenizer_files import read_prompter, tokenizer_files
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
-from tokenloom.tasks.model.shape import read_shape
+from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.shape import Shape
+from tokenloom.tasks.model.sources import read_shape
 from tokenloom.tasks.preflight import preflight
 from tokenloom.tasks.processes import Child
-from tokenloom.tasks.train.job import Batch
-from tokenloom.tasks.train.learner import Learner
-from tokenloom.tasks.train.loop import learning_rate_scale, train, train_step
+from tokenloom.tasks.train.batch import Batch
+from tokenloom.tasks.train.engine import Engine, Extent
+from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.packing import best_fit
 from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    home = tmp_path_factory.mktemp("training")
-    build_mixture(project(home))
-    list(train(pretrain_job(project(home))))
-    return home
-
-
-def named(home, name, *overrides):
-    return project(home, f"name={name}", "mixture.name=tiny", *overrides)
+from tokenloom.tasks.train.ranks import Ranks
+from tokenloom.tasks.train.settings import Computing, Optimizing
 
 
 def test_steps_take_the_mixtures_rows_in_order_with_every_target_supervised(home):
     feed, rows = pretrain_job(project(home)).feed, read_rows(mixture_folder(project(home)).location)
     for step in reversed(range(feed.steps)):
-        batch, _ = feed.batch(step)
+        batch = feed.batch(step)
         found = [[ids[0], *ids[1:][mask]] for ids, mask in zip(batch.ids, batch.supervised, strict=True)]
         assert found == [row["input_ids"] for row in rows[step * 8 : (step + 1) * 8]]
     assert (feed.steps - 1) * 8 < len(rows) <= feed.steps * 8
@@ -70,45 +63,12 @@ def test_the_trainer_ends_on_the_quotas_and_checkpoints_the_schedulers_state(hom
     assert folder.checkpoint(20).standing.scheduler == scheduler.state_dict()
 
 
-def test_a_resumed_run_ends_with_the_same_weights(home):
-    recipe = named(home, "resumed")
-    for report in train(pretrain_job(recipe)):
-        if report.step == 13:
-            break
-    assert [report.step for report in train(pretrain_job(recipe))] == list(range(11, 22))
-    assert run_folder(recipe, "pretrain").model() == run_folder(project(home), "pretrain").model()
-
-
-def test_micro_batches_do_not_change_the_gradient(home):
-    rows = Ragged.of([np.arange(10, 13, dtype=np.int32), np.arange(20, 51, dtype=np.int32)])
-    moments = []
-    for micro_rows in (1, 2):
-        learner = Learner(replace(pretrain_job(named(home, "fresh")).learning, micro_rows=micro_rows, grad_clip=1e9))
-        train_step(learner, Batch.of(rows, 0), 1e-3)
-        moments.append([state["exp_avg"] for state in learner.optimizer.state.values()])
-    torch.testing.assert_close(*moments, atol=1e-7, rtol=1e-4)
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_before_a_checkpoint_holds_it(home):
-    recipe = named(home, "diverged", "pretrain.learning_rate=1e30")
-    with pytest.raises(TokenloomError, match=r"not finite.*Lower pretrain.learning_rate"):
-        list(train(pretrain_job(recipe)))
-    assert run_folder(recipe, "pretrain").checkpoint_steps() == []
-
-
 def test_a_damaged_shard_is_never_trained_on(home, tmp_path):
     shutil.copytree(home / "store/mixtures", tmp_path / "mixtures")
     shards = tmp_path / "mixtures/tiny/shards"
     shutil.copy(shards / "shard-00000.parquet", shards / "shard-00001.parquet")
     with pytest.raises(DamagedError, match="--shard 1"):
         list(train(pretrain_job(project(home, f"store={tmp_path}"))))
-
-
-def test_the_learning_rate_rises_and_then_falls_to_a_tenth():
-    scales = [learning_rate_scale(step, 10, 0.2) for step in range(10)]
-    assert scales[:3] == [0.5, 1.0, 1.0]
-    assert scales[2:] == sorted(scales[2:], reverse=True)
-    assert scales[-1] == pytest.approx(0.1)
 
 
 def test_chat_ids_equal_those_of_the_exported_template_and_only_answers_are_supervised(home, tmp_path):
@@ -149,8 +109,14 @@ def chats(home, name, answers):
         for n, a in enumerate(answers)
     ]
     files = write_jsonl(home / f"{name}.jsonl", records)
-    return named(
-        home, name, f"sft.dataset.files={files}", "sft.from=tiny/pretrain", "sft.batch_rows=4", "sft.holdout=0.2"
+    return project(
+        home,
+        f"name={name}",
+        "mixture.name=tiny",
+        f"sft.dataset.files={files}",
+        "sft.from=tiny/pretrain",
+        "sft.batch_rows=4",
+        "sft.holdout=0.2",
     )
 
 
@@ -164,7 +130,7 @@ def test_each_epoch_trains_on_every_answer_once_and_on_none_that_is_held_out_or_
         text = "".join(vocabulary.decode(batch.ids[:, 1:][batch.supervised]) for batch in batches)
         return [int(answer) for answer in text.split("<|im_end|>")[:-1]]
 
-    first, second = (answers(feed.batch(step)[0] for step in half) for half in np.split(np.arange(feed.steps), 2))
+    first, second = (answers(feed.batch(step) for step in half) for half in np.split(np.arange(feed.steps), 2))
     held_out = answers(feed.held_out(99).values())
     assert held_out
     assert first != second
@@ -204,27 +170,13 @@ def test_an_answers_leading_whitespace_is_supervised_where_it_would_merge_with_t
 
 def test_a_missing_validation_file_is_named_with_a_remedy_that_works(home, tmp_path):
     shutil.copytree(home / "store", tmp_path, dirs_exist_ok=True)
-    recipe = named(home, "unmeasured", f"store={tmp_path}")
+    recipe = project(home, "name=unmeasured", "mixture.name=tiny", f"store={tmp_path}")
     (tmp_path / "mixtures/tiny/validation/web.parquet").unlink()
     with pytest.raises(DamagedError, match=r"web.parquet is missing. Delete .*manifest.json, and run"):
         next(train(pretrain_job(recipe)))
     (tmp_path / "mixtures/tiny/manifest.json").unlink()
     build_mixture(recipe)
     next(train(pretrain_job(recipe)))
-
-
-def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(home, tmp_path, caplog):
-    shutil.copytree(home / "store", tmp_path, dirs_exist_ok=True)
-    recipe, stage = project(home, f"store={tmp_path}"), tmp_path / "runs/tiny/pretrain"
-    shutil.rmtree(stage / "model")
-    (stage / "checkpoints/step-00000021/model.safetensors").write_bytes(b"torn")
-    assert [report.step for report in train(pretrain_job(recipe))] == [21]
-    assert "does not match its recorded checksum. Training goes on from the checkpoint of step 20" in caplog.text
-    assert run_folder(recipe, "pretrain").model() == run_folder(project(home), "pretrain").model()
-    for marker in stage.glob("checkpoints/*/checkpoint.json"):
-        marker.write_text("{")
-    with pytest.raises(DamagedError, match=r"No earlier checkpoint is sound.*--restart pretrain"):
-        next(train(pretrain_job(recipe)))
 
 
 @pytest.mark.parametrize(("seq_len", "context"), [(32, 48), (64, 64)])
@@ -256,3 +208,40 @@ def test_running_out_of_memory_is_explained_and_not_tried_again(module, function
 def test_the_quickstarts_sources_hold_half_as_much_again_as_their_quotas(tmp_path):
     total = load_recipe("quickstart").mixture.total_tokens
     assert build_mixture(load_recipe("quickstart", [f"store={tmp_path}", f"mixture.total_tokens={total * 3 // 2}"]))
+
+
+def test_the_loader_starts_at_any_step_without_the_shards_before_it_and_reads_only_a_little_ahead(
+    home, bucket, monkeypatch
+):
+    recipe = project(home, f"store={bucket}", "mixture.shard_rows=12", "mixture.holdout=0", "mixture.unit_bytes=1M")
+    rows, read, read_shard = read_rows(build_mixture(recipe).location), [], MixtureFolder.read_shard
+    held = weakref.WeakValueDictionary()
+
+    def noted(folder, shard):
+        held[shard.number] = found = read_shard(folder, shard)
+        read.append(shard.number)
+        return found
+
+    monkeypatch.setattr(MixtureFolder, "read_shard", noted)
+    feed = pretrain_job(recipe).feed
+    assert feed.batch(9).ids.tolist() == [row["input_ids"] for row in rows[72:80]]
+    wait_for(lambda: sorted(read) == [6, 7, 8])
+    for step in range(10, feed.steps):
+        feed.batch(step)
+    assert sorted(read) == list(range(6, 14))
+    wait_for(lambda: list(held) == [13])
+
+
+def test_ids_past_16_bits_are_trained_on_as_they_are():
+    model = Decoder(Shape(65_540, 4, 1, 8, 1, 1, 8, 8, tie_embeddings=False))
+    before = model.embed_tokens.weight.detach().clone()
+    engine = Engine(model, Ranks(torch.device("cpu")), Extent(1, 2), Optimizing(1e-3), Computing())
+    engine.step(engine.stage(Batch.of(Ragged.of([np.array([65_536, 65_537, 3], np.int32)]), 0)), 1e-3)
+    assert (model.embed_tokens.weight != before).any(1).nonzero().flatten().tolist() == [65_536, 65_537]
+
+
+def test_quotas_that_are_no_multiple_of_a_row_never_spill_into_a_second_epoch(home):
+    recipe = project(home, "name=odd", "mixture.total_tokens=1001", "mixture.seq_len=16")
+    build_mixture(recipe)
+    assert list(train(pretrain_job(recipe)))[-1].step == 8
+    assert run_folder(recipe, "pretrain").model().standing.tokens == {"code": 751, "web": 250}

@@ -3,10 +3,10 @@
 from tokenloom.configs.schema import Recipe
 from tokenloom.reports.text import print_table, size_text
 from tokenloom.tasks.mixture.plan import row_counts, shard_count
-from tokenloom.tasks.train.prepare import fresh_shape
+from tokenloom.tasks.train.start import shape_of
 
 _BYTES_PER_TOKEN = 1.2
-_CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and AdamW's two moments
+_CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and AdamW's two moments. Muon keeps one.
 
 
 def print_plan(recipe: Recipe) -> None:
@@ -26,14 +26,16 @@ def print_plan(recipe: Recipe) -> None:
         print(f"  {shards:,} shards of up to {mixture.shard_rows:,} rows, each row with {mixture.seq_len:,} tokens")
         print(f"  Storage: about {size_text(total * _BYTES_PER_TOKEN)} of shards, and as much again of pieces")
         if pretrain := recipe.pretrain:
-            steps = -(-sum(rows.values()) // pretrain.batch_rows)
+            steps = pretrain.steps(sum(rows.values()), mixture.seq_len)
             print(f"\nPretraining\n  {steps:,} steps of {pretrain.batch_rows * mixture.seq_len:,} tokens")
-            if not pretrain.start:
+            if start := pretrain.start or recipe.model.load:
+                print(f"  Starts from {start}" + (f", at step {pretrain.from_step:,}" if pretrain.from_step else ""))
+            else:
                 trained = mixture.tokenizer.train
-                parameters = fresh_shape(recipe, trained.vocab_size if trained else 0).parameters
+                parameters = shape_of(recipe, "pretrain", trained.vocab_size if trained else 0).parameters
                 print(f"  {parameters:,} parameters" + ("" if trained else ", and embeddings for the loaded tokenizer"))
                 size, model = size_text(parameters * _CHECKPOINT_BYTES_PER_PARAMETER), size_text(parameters * 4)
-                print(f"  Storage: {pretrain.keep_checkpoints} checkpoints of {size}, and a model of {model}")
+                print(f"  Storage: {pretrain.keep_checkpoints} checkpoints of up to {size}, and a model of {model}")
     if sft := recipe.sft:
         print(f"\nSFT\n  {sft.epochs:,} epochs, in steps of {sft.batch_rows:,} packed rows")
     if rl := recipe.rl:

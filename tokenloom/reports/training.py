@@ -20,6 +20,8 @@ def print_training(recipe: Recipe, stage: str) -> None:
         rows.append(("reward, first and last batch", *(f"{each.reward:.2f}" if each else "" for each in updates)))  # type: ignore[arg-type]
     else:
         rows = [(f"held-out loss, {name}", f"{before[name]:.3f}", f"{after[name]:.3f}") for name in after]
+        first, last = standing.held_out[0].bits_per_byte, standing.held_out[-1].bits_per_byte
+        rows += [(f"bits per byte, {name}", f"{first[name]:.3f}", f"{last[name]:.3f}") for name in last]
     if rows:
         print_table([("", "before", "after"), *rows])
     if not after:

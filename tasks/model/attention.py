@@ -1,0 +1,121 @@
+"""Causal attention that stays inside documents: plainly with a mask, or fast from the documents' bounds.
+
+Queries are [B, T, H, D]. Keys and values are [B, S, K, D], where K divides H. N is B * T.
+"""
+
+import inspect
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def visibility(positions: Tensor, past: int = 0) -> Tensor:
+    """The mask [B, 1, T, S] under which a token sees no further back than its position, [B, T], says."""
+    columns = torch.arange(past + positions.size(1), device=positions.device)
+    behind = columns[past:, None] - columns
+    return ((behind >= 0) & (behind <= positions[:, :, None]))[:, None]
+
+
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    grouped = key.size(1) != query.size(1)
+    return F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=grouped).transpose(1, 2)
+
+
+def fast_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+    """`bounds` holds, as int32, where each document starts among the N tokens, and then N."""
+    return (flash_attention if query.is_cuda else _cpu_attention)(query, key, value, bounds)
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+    longest = query.size(1)
+    queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
+    # Without this window the kernel would let a token see those after it.
+    mixed = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, window_size=(-1, 0), **_GROUPED)
+    return mixed.view_as(query)  # type: ignore[union-attr]
+
+
+def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int, int], dtype: torch.dtype) -> float:
+    """The largest relative difference from the plain attention in fp32, over the output and the three gradients.
+
+    `like` is H, K and D. The inputs are random, and the documents are those given.
+    """
+    heads, kv_heads, width = like
+    generator = torch.Generator(positions.device).manual_seed(0)
+    *inputs, upstream = (
+        torch.randn(*positions.shape, count, width, generator=generator, device=positions.device).to(dtype)
+        for count in (heads, kv_heads, kv_heads, heads)
+    )
+    results = []
+    for attend, documents, kind in (
+        (fast_attention, bounds, dtype),
+        (plain_attention, visibility(positions), torch.float32),
+    ):
+        query, key, value = (each.to(kind, copy=True).requires_grad_() for each in inputs)
+        mixed = attend(query, key, value, documents)
+        results.append([mixed.detach(), *torch.autograd.grad(mixed, (query, key, value), upstream.to(kind))])
+    # The floor is for rows of one-token documents, whose queries and keys have no gradient.
+    errors = [(fast - plain).norm() / plain.norm().clamp(min=1) for fast, plain in zip(*results, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+# PyTorch has no variable-length kernel for the CPU, so its causal one runs on each document. As an operator, that
+# loop is one node to the compiler, whatever the number of documents.
+
+
+def _cpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+    if (group := query.size(2) // key.size(2)) > 1:
+        key, value = key.repeat_interleave(group, dim=2), value.repeat_interleave(group, dim=2)
+    return _each_document(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), bounds)[0].view_as(query)
+
+
+def _documents(bounds: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """For each document, its part of each tensor: [N, H, ...] is cut into views [1, H, length, ...]."""
+    lengths = [end - start for start, end in pairwise(bounds.tolist())]
+    return list(zip(*(each.transpose(0, 1)[None].split(lengths, dim=2) for each in tensors), strict=True))
+
+
+def _outputs(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def _gradients(upstream: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return upstream.new_empty(upstream.shape), upstream.new_empty(upstream.shape), upstream.new_empty(upstream.shape)
+
+
+@torch.library.custom_op("tokenloom::each_document", mutates_args=(), device_types="cpu")
+def _each_document(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = _outputs(query, key, value, bounds)
+    for *inputs, mixed, log_sums in _documents(bounds, query, key, value, *outputs):
+        mixed[:], log_sums[:] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, is_causal=True)
+    return outputs
+
+
+@torch.library.custom_op("tokenloom::each_document_backward", mutates_args=(), device_types="cpu")
+def _each_document_backward(
+    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, log_sums: Tensor, bounds: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = _gradients(upstream)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    for *saved, of_query, of_key, of_value in _documents(
+        bounds, upstream.contiguous(), query, key, value, mixed, log_sums, *gradients
+    ):
+        of_query[:], of_key[:], of_value[:] = backward(*saved, 0.0, True)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+
+
+_each_document.register_fake(_outputs)
+_each_document_backward.register_fake(_gradients)
+_each_document.register_autograd(
+    lambda ctx, upstream, _: (*_each_document_backward(upstream, *ctx.saved_tensors), None), setup_context=_save
+)

@@ -1,0 +1,88 @@
+"""Where a model's Hugging Face files come from: the store, a folder or the Hub. Nothing here needs torch."""
+
+import hashlib
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+from typing import Protocol
+
+from tokenloom.configs.errors import RecipeError
+from tokenloom.tasks.model.shape import Shape
+
+WEIGHTS = "model.safetensors"
+_SHARDS = "model-*-of-*.safetensors"
+_SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+class ModelSource(Protocol):
+    def model_files(self) -> Collection[str]: ...
+
+    def read_model(self, *names: str) -> dict[str, bytes]: ...
+
+
+def read_shape(source: ModelSource) -> Shape:
+    return Shape.from_config(source.read_model("config.json")["config.json"])
+
+
+def weight_files(source: ModelSource) -> list[str]:
+    names = source.model_files()
+    return [WEIGHTS] if WEIGHTS in names else sorted(name for name in names if fnmatch(name, _SHARDS))
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model from outside the store: an absolute path, or an id on the Hub."""
+
+    location: str
+    revision: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        if not os.path.isabs(self.location):
+            return _download(self.location, self.revision)
+        if not os.path.isdir(self.location):
+            raise RecipeError(f"{self.location} is not a folder. Name the folder that holds the model's config.json.")
+        return Path(self.location)
+
+    def model_files(self) -> list[str]:
+        return os.listdir(self.folder)
+
+    def read_model(self, *names: str) -> dict[str, bytes]:
+        if missing := sorted(set(names) - set(self.model_files())):
+            raise RecipeError(f"{self.location} has no {missing[0]}. Name a model that `transformers` has saved.")
+        return {name: (self.folder / name).read_bytes() for name in names}
+
+    def digest(self) -> str:
+        if not (weights := weight_files(self)):
+            raise RecipeError(f"{self.location} has no {WEIGHTS}. Load and save it with `transformers`, to convert it.")
+        paths = [self.folder / name for name in (*_SMALL_FILES, *weights)]
+        parts = [_file_digest(path, path.stat().st_mtime_ns) for path in paths if path.exists()]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+@cache
+def _file_digest(path: Path, written: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+@cache
+def _download(model: str, revision: str | None) -> Path:
+    from httpx import HTTPError
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        config = Path(hf_hub_download(model, "config.json", revision=revision))
+        Shape.from_config(config.read_bytes())  # an unsupported model is refused before its weights are fetched
+        wanted = [*_SMALL_FILES, WEIGHTS, _SHARDS]
+        return Path(snapshot_download(model, revision=config.parent.name, allow_patterns=wanted))
+    except RecipeError:
+        raise
+    except (OSError, ValueError, HTTPError) as error:
+        raise RecipeError(
+            f"{model} is no folder, and the Hub does not give it: {str(error).splitlines()[0].rstrip('.')}. "
+            "Check its name and the network, and set HF_TOKEN if the model is gated."
+        ) from None

@@ -1,0 +1,74 @@
+"""A model and its optimizers to and from the store. What is stored is the same for any number of ranks."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tokenloom.storage.runs import Checkpoint
+from tokenloom.tasks.draws import seed_of
+from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.sources import WEIGHTS
+from tokenloom.tasks.model.weights import dump_weights, parse_weights, read_decoder
+from tokenloom.tasks.train.job import Learning
+from tokenloom.tasks.train.optimizers import Optimizers
+from tokenloom.tasks.train.ranks import Ranks, whole
+
+OPTIMIZER = "optimizer.safetensors"
+RANDOM = "random.safetensors"
+
+
+def load_model(job: Learning, step: int) -> Decoder:
+    """The weights after `step` steps of the stage, on the CPU."""
+    if job.start and not step:
+        return read_decoder(job.start, job.shape)
+    model = Decoder(job.shape)
+    if step:
+        model.load_state_dict(parse_weights(job.folder.read_checkpoint(step, WEIGHTS)))
+    else:
+        model.initialize(seed_of(job.seed, "weights"))
+    return model
+
+
+def load_state(job: Learning, step: int, optimizers: Optimizers, device: torch.device) -> None:
+    """The rest of that checkpoint. A stage that branches from another's checkpoint takes up its optimizer."""
+    torch.manual_seed(seed_of(job.seed, "torch"))
+    source = Checkpoint(job.folder, step) if step else job.start
+    if isinstance(source, Checkpoint):
+        optimizers.load_state(safetensors.torch.load(source.read_model(OPTIMIZER)[OPTIMIZER]))
+    if step:
+        random = safetensors.torch.load(job.folder.read_checkpoint(step, RANDOM))
+        torch.set_rng_state(random["cpu"])
+        if device.type in random.keys() & {"cuda"}:
+            torch.cuda.set_rng_state(random["cuda"], device)
+
+
+@dataclass(frozen=True)
+class Captured:
+    """Copies on the host, which later steps leave alone. Only the first rank's hold the tensors."""
+
+    weights: Mapping[str, Tensor]
+    optimizer: Mapping[str, Tensor]
+    random: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Decoder, optimizers: Optimizers, ranks: Ranks) -> "Captured":
+        random = {"cpu": torch.get_rng_state()}
+        if ranks.device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(ranks.device)
+        return cls(copy_whole(model.named_parameters(), ranks), copy_whole(optimizers.state(), ranks), random)
+
+    def files(self) -> dict[str, bytes]:
+        return {
+            WEIGHTS: dump_weights(self.weights),
+            OPTIMIZER: safetensors.torch.save(dict(self.optimizer)),
+            RANDOM: safetensors.torch.save(dict(self.random)),
+        }
+
+
+def copy_whole(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
+    """Every rank must call this, since FSDP gathers each tensor from all of them."""
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors)
+    return {name: tensor.to("cpu", copy=True) for name, tensor in gathered if ranks.first}

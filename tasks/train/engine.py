@@ -1,0 +1,239 @@
+"""One training step over all ranks. Nothing in a step waits for the device, and nothing here touches the store."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tokenloom.configs.errors import TokenloomError
+from tokenloom.storage.arrays import Ids, Indexes, Ragged
+from tokenloom.tasks.model.attention import fast_attention_error
+from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.devices import choose_precision, has_fast_bf16
+from tokenloom.tasks.model.loss import IGNORED, ChunkLoss, chunk_loss, summed_loss
+from tokenloom.tasks.train.batch import Batch
+from tokenloom.tasks.train.optimizers import Optimizers
+from tokenloom.tasks.train.ranks import Ranks
+from tokenloom.tasks.train.settings import Computing, Optimizing
+from tokenloom.tasks.train.sizing import even_rows, fitting_rows, worth_compiling
+
+_CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**22}
+_CHECKED_STEPS = 3
+
+
+class Extent(NamedTuple):
+    """The size of a run: the rows and row length of a full step, its sources, and its steps."""
+
+    rows: int
+    seq_len: int
+    sources: int = 1
+    steps: int = 1
+
+
+class MicroBatch(NamedTuple):
+    """Ids, positions and targets are [B, T]. `source` is one-hot, [B, sources]."""
+
+    ids: Tensor
+    positions: Tensor
+    targets: Tensor
+    bounds: Tensor
+    source: Tensor
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return MicroBatch(*(each.to(device, non_blocking=True) for each in self))
+
+
+@dataclass(frozen=True)
+class Staged:
+    """This rank's micro-batches of a step, ready to be copied, and the whole step's supervised tokens by source."""
+
+    parts: Sequence[MicroBatch]
+    tokens: Indexes
+
+
+class Figures(NamedTuple):
+    """Of a whole step, so the same on every rank: summed losses and trained tokens by source."""
+
+    losses: list[float]
+    tokens: list[int]
+    grad_norm: float
+    stop: bool
+
+
+class Pending:
+    """A step's figures on their way from the device."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def wait(self) -> Figures:
+        if self._arrived:
+            self._arrived.synchronize()
+        *sums, stop, norm = self._values.tolist()
+        return Figures(sums[: len(sums) // 2], list(map(round, sums[len(sums) // 2 :])), norm, stop > 0)
+
+
+class Objective(nn.Module):
+    """The decoder with its loss, as one module, so that DDP and FSDP see the head being used."""
+
+    def __init__(self, decoder: Decoder, fast: bool) -> None:
+        super().__init__()
+        self.decoder, self.fast = decoder, fast
+        self.chunk: ChunkLoss = chunk_loss
+        # A power of two, which divides the usual micro-batches, and enough tokens to repay adding up the gradient.
+        fitting = _CHUNK_LOGITS[decoder.device.type] // decoder.shape.vocab_size
+        self.chunk_tokens = max(512, 1 << fitting.bit_length() >> 1)
+
+    def forward(self, ids: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and each token's, [B, T]."""
+        torch._dynamo.maybe_mark_dynamic(bounds, 0)  # or each new number of documents would compile again
+        hidden = self.decoder(ids, positions, bounds=bounds if self.fast else None).flatten(0, 1)
+        total, each = summed_loss(hidden, self.decoder.head, targets.flatten(), self.chunk_tokens, self.chunk)
+        return total, each.view_as(targets)
+
+    def compile_parts(self) -> None:
+        """One graph serves all layers, and leaves DDP's and FSDP's hooks to run between them."""
+        torch._dynamo.config.optimize_ddp = False
+        for layer in self.decoder.layers:
+            layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
+        self.decoder.norm.forward = torch.compile(self.decoder.norm.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
+        self.chunk = torch.compile(chunk_loss, fullgraph=True, dynamic=False)
+
+
+class Engine:
+    def __init__(
+        self, model: Decoder, ranks: Ranks, extent: Extent, optimizing: Optimizing, computing: Computing
+    ) -> None:
+        if computing.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        device = ranks.device
+        self.model = model.place(device, choose_precision(computing.precision, device))
+        self.ranks, self._extent, self._steps_taken = ranks, extent, 0
+        self._sharded = computing.parallel == "fsdp" and ranks.count > 1
+        self.fast = computing.attention == "auto" and _has_fast_attention(model)
+
+        most = computing.micro_rows or fitting_rows(model, extent.seq_len, self.fast, ranks, self._sharded)
+        self.micro_rows = even_rows(-(-extent.rows // ranks.count), min(ranks.gather(most)))
+        flops = model.shape.flops_per_token(extent.seq_len) * extent.seq_len * extent.rows * extent.steps
+        self.compiled = worth_compiling(device, flops) if computing.compile is None else computing.compile
+        objective = Objective(model, self.fast)
+        if self.compiled:
+            objective.compile_parts()
+        self._objective = self._distribute(objective)
+        self.optimizers = Optimizers(model, optimizing, ranks)
+        if ranks.count > 1 and not self._sharded:
+            # DDP rearranges its buckets after its first pass, and that changes the order of its sums. One pass now
+            # makes the first step of a resumed run round as it did in the unbroken one.
+            (idle,) = self._micro_batches(Batch.of(Ragged.of([np.zeros(2, np.int32)]), 0))
+            self._objective(*idle.to(device)[:4])[0].backward()
+            model.zero_grad()
+
+    def __str__(self) -> str:
+        ranks = f"{self.ranks.count} ranks under {'FSDP2' if self._sharded else 'DDP'}"
+        return (
+            f"{ranks if self.ranks.count > 1 else 'one rank'} on {self.ranks.device.type}, "
+            f"{str(self.model.precision).removeprefix('torch.')}, {'compiled' if self.compiled else 'not compiled'}, "
+            f"{'fast' if self.fast else 'plain'} attention, {self.micro_rows} rows at once"
+        )
+
+    def stage(self, batch: Batch) -> Staged:
+        """Runs on the host alone, so a thread can do it ahead of time."""
+        return Staged(list(self._micro_batches(batch)), batch.tokens(self._extent.sources))
+
+    def step(self, staged: Staged, learning_rate: float, stop: bool = False) -> Pending:
+        """Every supervised token weighs the same, however the rows fall to ranks and micro-batches.
+
+        A rank's wish to `stop` reaches all ranks with the step's figures.
+        """
+        device = self.ranks.device
+        if self._steps_taken < _CHECKED_STEPS and self.fast:
+            self._check_attention(staged.parts[0])
+        self._steps_taken += 1
+        scale = self.ranks.count / int(staged.tokens.sum())  # DDP and FSDP take the mean over ranks
+        sums = torch.zeros(2, self._extent.sources, dtype=torch.float64, device=device)
+        for number, on_host in enumerate(staged.parts, 1):
+            part = on_host.to(device)
+            with self._accumulating(last=number == len(staged.parts)):
+                total, each = self._objective(*part[:4])
+                (total * scale).backward()
+            by_row = torch.stack([each.sum(1), (part.targets != IGNORED).sum(1)])
+            sums += (by_row[:, :, None] * part.source).sum(1)
+        shared = self.ranks.sum(torch.cat([sums.flatten(), sums.new_full((1,), stop)]))
+        return Pending(torch.cat([shared, self.optimizers.step(learning_rate)[None]]))
+
+    @torch.no_grad()
+    def measure(self, batch: Batch, token_bytes: Ids) -> tuple[float, float | None]:
+        """The loss per token, and the bits per byte over the targets that stand for text."""
+        device = self.ranks.device
+        sums, sizes = torch.zeros(3, dtype=torch.float64, device=device), torch.tensor(token_bytes, device=device)
+        for on_host in self._micro_batches(batch):
+            part = on_host.to(device)
+            total, each = self._objective(*part[:4])
+            size = sizes[part.targets.clamp(min=0)] * (part.targets != IGNORED)
+            sums += torch.stack([total, (each * (size > 0)).sum(), size.sum()])
+        if self._sharded:
+            self._objective.reshard()  # only a backward pass would do so by itself
+        loss, text_loss, text_bytes = self.ranks.sum(sums).tolist()
+        return loss / int(batch.supervised.sum()), text_loss / text_bytes / float(np.log(2)) if text_bytes else None
+
+    def _micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
+        """All of one shape, so that nothing compiles twice, and as many on every rank, as FSDP needs."""
+        mine = batch[self.ranks.part(len(batch))]
+        for first in range(0, -(-len(batch) // self.ranks.count), self.micro_rows):
+            part = mine[first : first + self.micro_rows].padded(self.micro_rows, self._extent.seq_len)
+            targets = np.where(part.supervised, part.ids[:, 1:], IGNORED).astype(np.int64)
+            source = part.source[:, None] == np.arange(self._extent.sources)
+            arrays = (part.ids[:, :-1].copy(), part.positions, targets, part.bounds(), source)
+            yield MicroBatch(*(self._pinned(torch.from_numpy(array)) for array in arrays))
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        if self.ranks.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(self.ranks.device):  # a new thread would otherwise open the first GPU
+            return tensor.pin_memory()
+
+    def _distribute(self, objective: Objective) -> Any:
+        if self.ranks.count == 1:
+            return objective
+        if not self._sharded:
+            return DistributedDataParallel(objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self.ranks.device.type, (self.ranks.count,))
+        policy = MixedPrecisionPolicy(self.model.precision, torch.float32, cast_forward_inputs=False)
+        for module in (*self.model.layers, objective):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        return objective
+
+    def _accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """DDP exchanges gradients once a step. FSDP does in every pass, since whole ones would undo its saving."""
+        idle = isinstance(self._objective, DistributedDataParallel) and not last
+        return self._objective.no_sync() if idle else nullcontext()
+
+    def _check_attention(self, part: MicroBatch) -> None:
+        shape, positions = self.model.shape, part.positions[:2]
+        bounds = part.bounds[part.bounds <= positions.numel()]
+        like = (shape.heads, shape.kv_heads, shape.head_width)
+        device, precision = self.ranks.device, self.model.precision
+        error = fast_attention_error(positions.to(device), bounds.to(device), like, precision)
+        if not error < (0.03 if precision == torch.bfloat16 else 1e-3):
+            raise TokenloomError(
+                f"The fast attention differs from the plain one by {error:.1%} on {device} with PyTorch "
+                f"{torch.__version__}. Set the stage's `attention` to plain, which is slower, and report this."
+            )
+
+
+def _has_fast_attention(model: Decoder) -> bool:
+    if model.device.type == "cpu":
+        return True
+    width = model.shape.head_width
+    return has_fast_bf16(model.device) and model.precision == torch.bfloat16 and width % 8 == 0 and width <= 256

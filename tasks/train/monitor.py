@@ -1,0 +1,104 @@
+"""Passes a running stage's metrics on to the terminal, TensorBoard, a plot, and Weights & Biases."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from tokenloom.storage.metrics import Metrics, read_metrics
+from tokenloom.storage.records import fingerprint
+from tokenloom.storage.runs import RunFolder
+from tokenloom.tasks.progress import Bar, console, progress, short
+from tokenloom.tasks.train.curves import event_file, plot
+
+Publish = Callable[[bytes, Mapping[str, float]], None]
+"""Takes the plot, and the newest value of each figure."""
+
+_QUIET_SECONDS = (30, 300)
+
+
+class Monitor(ExitStack):
+    """With `publish`, it also writes the run's TensorBoard files and plot. Only the first node's does."""
+
+    def __init__(self, folder: RunFolder, steps: int, publish: Publish | None, wandb: str | None = None) -> None:
+        super().__init__()
+        self._folder, self._steps, self._publish, self._project = folder, steps, publish, wandb
+        self._history: list[Metrics] = []
+        self._bar: Bar | None = None
+        self._wandb: Any = None
+        self._published_steps = 0
+        self._started = self._published = time.monotonic()
+
+    def add(self, metrics: Metrics) -> None:
+        bar = self._bar or self._begin(metrics.step)
+        self._history.append(metrics)
+        if metrics.step:
+            bar.advance(note=note_of(metrics.values))
+        if self._wandb:
+            self._wandb.log(metrics.values | {"step": metrics.step})
+        # A long run is published less often, but always when the held-out loss is new.
+        now, (least, most) = time.monotonic(), _QUIET_SECONDS
+        quiet = now - self._published > min(most, max(least, (now - self._started) / 10))
+        if metrics.step and (quiet or metrics.step == self._steps or held_out_text(metrics.values)):
+            self._refresh()
+
+    def _begin(self, step: int) -> Bar:
+        """Only the first report tells which checkpoint the run went on from."""
+        folder = self._folder
+        self._bar = self.enter_context(progress(folder.stage, self._steps, "steps", max(0, step - 1)))
+        if self._publish:
+            self._history = [each for each in read_metrics(folder) if each.step < step]
+            folder.store.delete_folder(folder.key("tensorboard"))  # it may hold steps that are trained again
+            self.callback(self._refresh)
+            if self._project:
+                self._wandb = self._start_wandb(self._project)
+        return self._bar
+
+    def _refresh(self) -> None:
+        """A picture that cannot be stored now is no reason to stop training."""
+        if not self._publish or not (fresh := self._history[self._published_steps :]):
+            return
+        folder, self._published = self._folder, time.monotonic()
+        try:
+            # Objects cannot be appended to, and TensorBoard reads a folder's files in the order of their names.
+            name = f"tensorboard/events.out.tfevents.{time.time():.0f}.{fresh[0].step:08d}"
+            folder.store.write(folder.key(name), event_file(fresh))
+            self._published_steps = len(self._history)
+            folder.store.write(folder.key("curves.png"), picture := plot(self._history))
+            newest = {name: value for each in self._history for name, value in each.values.items()}
+            self._publish(picture, {"step": self._history[-1].step} | newest)
+        except Exception as error:
+            console.print(f"Warning: the curves could not be published: {error}", soft_wrap=True)
+
+    def _start_wandb(self, project: str) -> Any:
+        import wandb
+
+        name = self._folder.folder.removeprefix("runs/")
+        try:
+            run = wandb.init(project=project, name=name, id=fingerprint(self._folder.binding())[:16], resume="allow")
+        except wandb.Error as error:
+            console.print(f"Warning: training goes on without Weights & Biases: {error}", soft_wrap=True)
+            return None
+        run.define_metric("*", step_metric="step")  # its own step may only rise, and a resumed run's goes back
+        self.callback(run.finish)
+        return run
+
+
+def note_of(values: Mapping[str, float]) -> str:
+    parts = [f"loss {values['loss']:.3f}", f"norm {values['grad_norm']:.2f}"]
+    parts += [f"{short(round(values['tokens_per_second']))} tokens/s"]
+    parts += [f"MFU {values['mfu']:.0%}"] if "mfu" in values else []
+    return "  ".join([*parts, f"data wait {values['data_wait']:.1%}"])
+
+
+def held_out_text(values: Mapping[str, float]) -> str:
+    """Each source's held-out figures beside its training loss, or nothing if none were measured at this step."""
+    kinds = {"loss": "loss", "held_out_loss": "held out", "bits_per_byte": "bits/byte"}
+    sources = [name.partition("/")[2] for name in values if name.startswith("held_out_loss/")]
+    return "; ".join(
+        f"{source} "
+        + ", ".join(
+            f"{label} {values[name]:.3f}" for kind, label in kinds.items() if (name := f"{kind}/{source}") in values
+        )
+        for source in sources
+    )

@@ -1,0 +1,96 @@
+"""The GPU's training path against the plain one: `python -m tests.gpu.checks`, from the repository's root.
+
+It needs only torch, numpy, pyarrow, safetensors and transformers. `--rehearse` runs what a CPU allows of it.
+"""
+
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tokenloom.storage.arrays import Ragged
+from tokenloom.tasks.model.attention import fast_attention_error
+from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.shape import Shape
+from tokenloom.tasks.model.weights import dump_weights
+from tokenloom.tasks.train.batch import Batch
+from tokenloom.tasks.train.engine import Engine, Extent
+from tokenloom.tasks.train.ranks import Ranks
+from tokenloom.tasks.train.settings import Computing, Optimizing
+
+REHEARSAL = "--rehearse" in sys.argv
+DEVICE = torch.device("cpu" if REHEARSAL else "cuda:0")
+SHAPE = Shape(vocab_size=512, context=128, layers=2, width=128, heads=2, kv_heads=1, head_width=64, ffn_width=256)
+TUNED = {"precision": "bf16", "compile": not REHEARSAL, "micro_rows": 2}
+
+
+def batch_of(seed, rows=4):
+    """Documents of random length that count upwards, which a model can learn."""
+    draw = np.random.default_rng(seed)
+    ids = 1 + (draw.integers(511, size=(rows, 1)) + np.arange(129)) % 511
+    return Batch.of(Ragged.of(list((ids * (draw.random(ids.shape) > 0.03)).astype(np.int32))), 0)
+
+
+def engine_of(optimizer="muon", **computing):
+    model = Decoder(SHAPE)
+    model.initialize(0)
+    return Engine(model, Ranks(DEVICE), Extent(4, 128), Optimizing(3e-3, optimizer), Computing(**computing))
+
+
+def losses(engine, steps):
+    found = [engine.step(engine.stage(batch_of(step, 4 - step % 3)), 3e-3).wait() for step in steps]
+    return np.array([each.losses[0] / each.tokens[0] for each in found])
+
+
+class Checks(unittest.TestCase):
+    def test_the_fast_attention_is_causal_and_keeps_to_documents(self):
+        batch = batch_of(0)
+        positions, bounds = (torch.tensor(each, device=DEVICE) for each in (batch.positions, batch.bounds()))
+        for like in ((4, 4, 64), (4, 2, 64), (2, 1, 128)):
+            self.assertLess(fast_attention_error(positions, bounds, like, torch.bfloat16), 0.03)
+
+    def test_the_tuned_path_learns_as_the_plain_one_does(self):
+        for optimizer in ("adamw", "muon"):
+            tuned = engine_of(optimizer, **TUNED)
+            plain = losses(engine_of(optimizer, precision="fp32", attention="plain", compile=False), range(20))
+            self.assertTrue(tuned.fast)
+            self.assertLess(plain[-1], 0.9 * plain[0])
+            np.testing.assert_allclose(losses(tuned, range(20)), plain, rtol=0.03)
+
+    def test_deterministic_runs_end_with_equal_weights(self):
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        first, second = (engine_of(deterministic=True, **TUNED) for _ in range(2))
+        np.testing.assert_array_equal(losses(first, range(5)), losses(second, range(5)))
+        torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
+
+    @unittest.skipIf(REHEARSAL, "needs a GPU")
+    def test_later_steps_neither_compile_nor_wait_for_the_device(self):
+        losses(engine := engine_of(**TUNED), range(4))
+        staged = [engine.stage(batch_of(seed, rows)) for seed, rows in ((10, 4), (11, 1))]
+        self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("error")
+        with torch.compiler.set_stance("fail_on_recompile"):
+            pending = [engine.step(each, 3e-3) for each in staged]
+        torch.cuda.set_sync_debug_mode("default")
+        self.assertEqual([each.wait().tokens for each in pending], [[512], [128]])
+
+    def test_transformers_gives_the_logits_of_a_trained_model(self):
+        from transformers import AutoModelForCausalLM
+
+        losses(engine := engine_of(**TUNED), range(5))
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_bytes(SHAPE.to_config(0))
+            Path(folder, "model.safetensors").write_bytes(dump_weights(engine.model.state_dict()))
+            theirs = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+        ids, model = torch.arange(100, device=DEVICE)[None], engine.model.place(DEVICE, torch.float32)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            torch.testing.assert_close(model.logits(model(ids, ids)), theirs(ids).logits, atol=1e-3, rtol=1e-3)
+
+
+if __name__ == "__main__":
+    if not REHEARSAL and not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU. Add --rehearse to run these checks on the CPU.")
+    unittest.main(argv=[word for word in sys.argv if word != "--rehearse"], verbosity=2)

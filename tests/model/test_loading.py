@@ -1,0 +1,120 @@
+"""Models from outside, against `transformers`."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from support import build_mixture, project
+from tokenizers import Tokenizer
+
+from tokenloom import RecipeError, load_recipe
+from tokenloom.tasks.bindings import bind, check_binding
+from tokenloom.tasks.folders import run_folder
+from tokenloom.tasks.model.sources import Pretrained
+from tokenloom.tasks.model.weights import read_decoder
+from tokenloom.tasks.preflight import preflight
+from tokenloom.tasks.train.loop import train
+from tokenloom.tasks.train.prepare import pretrain_job
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIZES = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def saved(folder, family, shard="1GB", **changes):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZES | changes))
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    model.save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+@torch.no_grad()
+def assert_same_logits(source, folder, ids):
+    ours, ids = read_decoder(source), torch.tensor([ids])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    found = ours.logits(ours(ids, torch.arange(ids.size(1))[None]))
+    torch.testing.assert_close(found, theirs(ids).logits, atol=5e-4, rtol=1e-4)
+    assert ours.shape.parameters == theirs.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {}),
+        ("qwen2", {"tie_word_embeddings": True, "shard": "30KB"}),
+        ("qwen3", {"head_dim": 16}),
+        ("llama", {"rope_parameters": LLAMA3}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
+    ],
+)
+def test_a_loaded_model_gives_the_logits_of_transformers(tmp_path, family, changes):
+    assert_same_logits(Pretrained(str(saved(tmp_path, family, **changes))), tmp_path, list(range(0, 400, 7)))
+
+
+def test_smollm2_loads_by_its_id_and_gives_the_logits_of_transformers():
+    if not isinstance(try_to_load_from_cache(SMOLLM2, "model.safetensors"), str):
+        pytest.skip(f"needs the model: hf download {SMOLLM2}")
+    source = Pretrained(SMOLLM2)
+    ids = Tokenizer.from_file(str(source.folder / "tokenizer.json")).encode("def add(a, b):\n    return a + b\n").ids
+    assert_same_logits(source, source.folder, ids)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return f"{build_mixture(project(tmp_path_factory.mktemp('tokenizer'))).location}/tokenizer.json"
+
+
+def continuing(home, tokenizer, family="qwen3"):
+    shutil.copy(tokenizer, saved(home / "model", family, head_dim=8))
+    return project(home, f"model.load={home}/model", "mixture.tokenizer=null", "pretrain.stop_after_tokens=1000")
+
+
+def test_pretraining_continues_a_loaded_model_in_its_own_tokens_and_exports_its_family(tmp_path, tokenizer):
+    recipe = continuing(tmp_path, tokenizer)
+    assert preflight(recipe, recipe.stages) == ["mixture", "pretrain"]
+    build_mixture(recipe)
+    bind(recipe, "pretrain")
+    list(train(pretrain_job(recipe)))
+    folder, start = run_folder(recipe, "pretrain"), read_decoder(Pretrained(recipe.model.load))
+    assert 0 < (read_decoder(folder).head - start.head).abs().max() < 0.02
+    assert_same_logits(folder, f"{folder.location}/model", list(range(40)))
+    assert read_decoder(folder).shape.family == "qwen3"
+    generation = transformers.GenerationConfig.from_pretrained(f"{folder.location}/model")
+    assert (
+        transformers.AutoTokenizer.from_pretrained(f"{folder.location}/model").eos_token_id in generation.eos_token_id
+    )
+    shutil.rmtree(tmp_path / "model")
+    assert preflight(recipe, recipe.stages) == [], "a finished stage no longer needs its start"
+
+
+def test_a_run_is_not_resumed_once_its_loaded_model_is_another(tmp_path, tokenizer):
+    bind(recipe := continuing(tmp_path, tokenizer), "pretrain")
+    saved(tmp_path / "model", "llama")
+    with pytest.raises(RecipeError, match=r"model.load: .* is not what this stage was made from"):
+        check_binding(recipe, "pretrain")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "architecture is GPT2LMHeadModel"),
+        ({"use_sliding_window": True}, "has use_sliding_window: true"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, 'has rope_type: "yarn"'),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name_before_any_work(tmp_path, tokenizer, changes, message):
+    recipe, config = continuing(tmp_path, tokenizer), tmp_path / "model/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(RecipeError, match=f"model.load: .*{message}"):
+        preflight(recipe, recipe.stages)
+
+
+def test_loading_a_model_drops_an_inherited_shape():
+    assert load_recipe("minicoder", [f"model.load={SMOLLM2}"]).model.load == SMOLLM2

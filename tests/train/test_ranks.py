@@ -1,0 +1,130 @@
+"""Real ranks under torchrun and gloo, against one rank in this process."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support import is_alive, wait_for
+
+from tokenloom import RecipeError
+from tokenloom.storage.metrics import Metrics
+from tokenloom.tasks.folders import run_folder
+from tokenloom.tasks.processes import ChildFailed
+from tokenloom.tasks.train.launch import Launch
+from tokenloom.tasks.train.loop import train
+from tokenloom.tasks.train.prepare import pretrain_job, settings_of
+from tokenloom.tasks.train.settings import Placement
+
+# 168 rows make 15 steps of 11 and one of 3, which leaves one of four ranks without a row.
+SETTINGS = ("batch_rows=11", "micro_rows=2", "optimizer=muon", "precision=fp32", "keep_every=4", "eval_rows=5")
+
+
+@pytest.fixture(scope="module")
+def run_of(named):
+    return lambda name, *more: named(name, *(f"pretrain.{each}" for each in (*SETTINGS, *more)))
+
+
+def launched(recipe, meanwhile=lambda report: None):
+    with Launch(settings_of(Placement, recipe.pretrain)) as ranks:
+        reports = [meanwhile(report) or report for report in ranks.stream(pretrain_job(recipe))]
+    return [report for report in reports if isinstance(report, Metrics)]
+
+
+def assert_agree(found, alone):
+    """Tokens are counted from the targets that the ranks trained on, and one other row would move a source's loss."""
+    assert found and [each.step for each in found] == list(range(found[0].step, 17))
+    timings = ("tokens_per_second", "data_wait", "seconds_left")
+    for metrics in found:
+        ours, theirs = (
+            {name: value for name, value in each.values.items() if name not in timings}
+            for each in (metrics, alone[metrics.step])
+        )
+        assert ours == pytest.approx(theirs, rel=2e-5)
+
+
+def model_of(recipe):
+    return run_folder(recipe, "pretrain").model()
+
+
+def trainers(besides):
+    return [child for child in psutil.Process().children(recursive=True) if child not in besides]
+
+
+@pytest.fixture(scope="module")
+def alone(run_of):
+    return list(train(pretrain_job(run_of("one-rank"))))
+
+
+@pytest.fixture(scope="module")
+def four(run_of):
+    """Its metrics, and the addresses on which its processes listened."""
+    others, addresses = trainers([]), set()
+
+    def look(report):
+        if not addresses:
+            sockets = [each for process in trainers(others) for each in process.net_connections("tcp")]
+            addresses.update(each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN)
+
+    return launched(run_of("four-ranks", "ranks=4"), look), addresses
+
+
+def test_four_ranks_agree_with_one_and_end_on_the_quotas(run_of, alone, four):
+    assert_agree(four[0], alone)
+    assert model_of(run_of("four-ranks")).standing.tokens == {"code": 6001, "web": 2000}
+
+
+def test_ranks_on_one_machine_listen_only_on_loopback(four):
+    assert four[1] == {"127.0.0.1"}
+
+
+def test_four_ranks_resume_to_the_same_weights_bit_for_bit(run_of, four, copy_checkpoint):
+    copy_checkpoint(run_of("four-ranks"), again := run_of("four-again", "ranks=4"), 12)
+    assert launched(again)[0].step == 13
+    assert model_of(again) == model_of(run_of("four-ranks"))
+
+
+def test_a_run_goes_on_from_four_ranks_to_two_under_fsdp_and_then_to_one(run_of, alone, four, copy_checkpoint):
+    copy_checkpoint(
+        run_of("four-ranks"), sharded := run_of("sharded", "ranks=2", "parallel=fsdp", "eval_every=1000"), 4
+    )
+    assert_agree(launched(sharded), alone)
+    copy_checkpoint(sharded, run_of("single"), 12)
+    assert_agree(list(train(pretrain_job(run_of("single")))), alone)
+
+
+def on_two_nodes(run_of, name, *second):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["nodes=2", f"rendezvous=127.0.0.1:{probe.getsockname()[1]}"]
+    with ThreadPoolExecutor(2) as nodes:
+        return [nodes.submit(launched, run_of(name, *meeting, *more)) for more in ([], ["node_rank=1", *second])]
+
+
+def test_two_nodes_of_one_rank_each_agree_with_one_rank(run_of, alone):
+    for node in on_two_nodes(run_of, "two-nodes"):
+        assert_agree(node.result(), alone)
+
+
+def test_nodes_with_different_recipes_are_refused(run_of):
+    for node in on_two_nodes(run_of, "at-odds", "checkpoint_every=7"):
+        with pytest.raises(RecipeError, match="The nodes have different recipes"):
+            node.result()
+
+
+def test_a_rendezvous_port_that_is_taken_is_explained(run_of):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(RecipeError, match="a port that is free"):
+        launched(run_of("taken", "nodes=2", f"rendezvous=127.0.0.1:{taken.getsockname()[1]}"))
+
+
+def test_one_killed_rank_ends_the_others_with_an_error_that_is_tried_again(run_of):
+    others, seen = trainers([]), []
+
+    def kill_one(report):
+        if not seen:
+            seen.extend(trainers(others))
+            seen[-1].kill()
+
+    with pytest.raises(ChildFailed):
+        launched(run_of("wounded", "ranks=2", "batch_rows=1"), kill_one)
+    assert len(seen) == 3
+    wait_for(lambda: not any(map(is_alive, seen)))
