@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` and the reading commands start quickly."""
 
+import re
 import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -51,7 +52,7 @@ def _work(
     from tokenloom.reports.text import program
     from tokenloom.tasks.relist import relist
 
-    loaded = _load(recipe, overrides)
+    loaded, arguments = _load(recipe, overrides), _arguments(recipe, overrides)
     if relisted:
         relist(loaded, relisted)
     try:
@@ -60,9 +61,12 @@ def _work(
     except ShardsFailed as error:
         flags = " ".join(f"--shard {number}" for number in error.args[1])
         every = len(error.args[1]) > _SHARDS_NAMED  # without flags it builds what is missing
-        command = f"{program()} materialize {_arguments(recipe, overrides)} {'' if every else flags}"
+        command = f"{program()} materialize {arguments} {'' if every else flags}"
         raise TokenloomError(f"{error}\nThe other shards are kept. Rebuild these with: {command.strip()}") from None
-    print_summary(loaded, [stage] if stage else loaded.stages, _arguments(recipe, overrides))
+    except TokenloomError as error:  # a task knows which command would help, but not how the recipe was given
+        error.args = (re.sub(r"(`tokenloom \w+) RECIPE", lambda at: f"{at[1]} {arguments}", str(error)),)
+        raise
+    print_summary(loaded, [stage] if stage else loaded.stages, arguments)
 
 
 @app.command()
@@ -221,6 +225,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 4200) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except TokenloomError as error:

@@ -144,7 +144,8 @@ class RlMode(Dataset[Problem]):
     def _mbpp(self, name: str, record: Record) -> Problem:
         asserts = self._lines(_required(record, "test_list", list, self._LAYOUT))
         statement = _required(record, "prompt" if record.get("prompt") else "text", str, self._LAYOUT)
-        setup = self._lines([*(record.get("test_imports") or ()), record.get("test_setup_code") or ""])
+        imports = _field(record, "test_imports", list, self._LAYOUT) if "test_imports" in record else None
+        setup = self._lines([*(imports or ()), record.get("test_setup_code") or ""])
         suite = Suite.mbpp("\n".join(setup), asserts)
         if not all(f"{function}(" in statement for function in suite.names):  # the model must learn the name somewhere
             statement += f"\nYour code should pass this test:\n{asserts[0]}"

@@ -134,3 +134,10 @@ def test_sigterm_saves_a_checkpoint_and_the_monitors_see_each_step_once(home, ap
     plot = httpx.get(f"{api.url}/artifacts/stopped-pretrain-curves/latest").json()
     assert base64.b64decode(plot["data"].partition(",")[2]) == folder.store.read(folder.key("curves.png"))
     assert plot["description"] == "stopped/pretrain at step 168"
+
+
+def test_a_loss_that_is_not_finite_prints_a_trace_command_that_works(home):
+    settings = ["name=diverged", "mixture.name=tiny", "pretrain.learning_rate=1e30"]
+    output = cli("pretrain", "recipe.yaml", *(f"--set={each}" for each in settings), status=1)
+    suggested = re.search(r"`tokenloom (trace recipe.yaml --set name=diverged .* --step \d+)`", output)[1]
+    assert "org/repo-" in cli(*suggested.split())

@@ -124,6 +124,11 @@ def test_a_folder_stands_for_its_data_files_and_a_link_for_its_target(tmp_path):
         ("sft", '{"messages": [{"role": "user", "content": "x"}]}', "the conversation has no assistant turn"),
         ("sft", '{"messages": [{"role": "bot", "content": "x"}]}', "the role 'bot' is unknown"),
         ("rl", '{"text": "x", "test_list": ["assert ("]}', "its tests cannot be used"),
+        (
+            "rl",
+            '{"text": "x", "test_list": ["assert f()"], "test_imports": "import re"}',
+            "`test_imports` should be a list",
+        ),
         ("rl", '{"text": "x", "test_list": []}', "its tests cannot be used"),
     ],
 )

@@ -135,3 +135,9 @@ def test_preview_needs_no_store_for_any_stage(tmp_path, monkeypatch):
         ("<|endoftext|><|im_start|>user\nWrite f()<|im_end|>\n<|im_start|>assistant\n", False)
     ]
     assert not (tmp_path / "store").exists()
+
+
+def test_preview_survives_a_terminal_that_shows_only_ascii(tmp_path):
+    project(tmp_path)
+    shown = cli("preview", "recipe.yaml", "mixture", "--limit", 12, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"})
+    assert "gr\\xf6\\xdfe" in shown
