@@ -82,7 +82,9 @@ def create_table(store: Store, key: str, table: pa.Table) -> None:
 def read_table(store: Store, key: str, stamp: Stamp | None = None) -> pa.Table:
     data = store.read_checked(key, stamp)
     try:
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+        # An Arrow thread that lets go of `data` while Python is exiting aborts the process, so none is used.
+        file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, page_checksum_verification=True)
+        table = file.read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise DamagedError(f"{store.location(key)} is not readable Parquet ({error}).") from None
     _check_format(int((table.schema.metadata or {}).get(_FORMAT_KEY, FORMAT)), store.location(key))

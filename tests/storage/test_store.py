@@ -14,10 +14,21 @@ from support import wait_for
 
 from tokenloom.configs.errors import DamagedError, RecipeError, TokenloomError
 from tokenloom.storage import locks
-from tokenloom.storage.records import read_record, read_table, write_record
+from tokenloom.storage.records import read_record, read_table, write_record, write_table
 from tokenloom.storage.runs import RunFolder, Standing
 from tokenloom.storage.stages import Binding, Failure
 from tokenloom.storage.store import Store
+
+
+def test_reading_a_table_leaves_no_arrow_thread_to_abort_the_exit(tmp_path):
+    write_table(Store(str(tmp_path)), "table", pa.table({"a": [1], "b": [2]}))
+    read = (
+        "import sys, psutil; from tokenloom.storage.records import Store, read_table\n"
+        "store, threads = Store(sys.argv[1]), psutil.Process().num_threads\n"
+        "print(threads()); read_table(store, 'table'); print(threads())"
+    )
+    before, after = subprocess.check_output([sys.executable, "-c", read, tmp_path]).split()
+    assert after == before
 
 
 def test_the_first_creator_wins(store):
