@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import sys
 import uuid
 
@@ -26,6 +27,8 @@ os.environ.update(
     GOMP_SPINCOUNT="3000",
 )
 set_prefect_defaults()
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -208,7 +208,7 @@ def kill_when(condition, *arguments, signal=9):
         assert process.poll() is None, "the command ended before it could be stopped"
         children = process.children(recursive=True)
         process.send_signal(signal)
-        process.wait(120)
+        assert process.wait(120), "the command went on to its end"
     finally:
         if process.poll() is None:
             process.kill()
