@@ -1,7 +1,8 @@
 """Compares pretraining on two CPU cores with `transformers`' Llama under `Trainer`: same shape, precision and rows.
 
 Each contender runs in a process of its own. Its rate is from the median step after the first two. Both use AdamW.
-`Trainer` is spared the masks between documents, which would only slow it.
+`Trainer` is spared the masks between documents, which would only slow it. It runs as installed, and again with the
+allocator and OpenMP settings that Tokenloom gives its own processes.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from harness import code_source, materialize, measure, scratch, text_source, ver
 
 from tokenloom import load_recipe
 from tokenloom.configs.schema import Recipe
-from tokenloom.tasks.processes import KEEP_FREED_MEMORY
+from tokenloom.tasks.processes import CHILD_TUNING
 from tokenloom.tasks.train.prepare import pretrain_job
 
 WARM_STEPS = 2
@@ -60,7 +61,11 @@ def trainer(recipe: Recipe) -> list[float]:
     return [end - start for start, end in itertools.pairwise(ends)]
 
 
-CONTENDERS = {each.__name__: each for each in (tokenloom, trainer)}
+CONTENDERS = {
+    "Tokenloom": (tokenloom, CHILD_TUNING),
+    "Trainer": (trainer, {}),
+    "Trainer with our settings": (trainer, CHILD_TUNING),
+}
 
 
 def main() -> None:
@@ -84,21 +89,22 @@ def main() -> None:
             pretrain |= {"precision": precision, "compile": options.compile, "device": "cpu"}
             settings = [f"name={precision}", "mixture.name=benchmark", f"model={json.dumps(model)}"]
             rates = {}
-            for name in CONTENDERS:
+            for name, (_, env) in CONTENDERS.items():
                 words = ["--child", name, *settings, f"pretrain={json.dumps(pretrain)}"]
-                run = measure([sys.executable, Path(__file__).resolve(), *words], folder, KEEP_FREED_MEMORY)
+                run = measure([sys.executable, Path(__file__).resolve(), *words], folder, env)
                 *printed, last = (folder / "output.log").read_text().splitlines()
                 rates[name] = rows * 2048 / statistics.median(json.loads(last)[WARM_STEPS:])
                 wait = "".join(f", {line}" for line in printed if line.startswith("data wait"))
                 print(
                     f"{name}, {precision}: {rates[name]:,.0f} tokens/s, {run.peaks[0] / 1e9:.1f} GB{wait}", flush=True
                 )
-            ratio = rates["tokenloom"] / rates["trainer"]
-            print(f"{ratio:.2f} times Trainer (1.3: {verdict(ratio >= 1.3)})", flush=True)
+            ours = rates.pop("Tokenloom")
+            for name, rate in rates.items():
+                print(f"{ours / rate:.2f} times {name} (1.3: {verdict(ours / rate >= 1.3)})", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(CONTENDERS[sys.argv[2]](load_recipe("recipe.yaml", sys.argv[3:]))))
+        print(json.dumps(CONTENDERS[sys.argv[2]][0](load_recipe("recipe.yaml", sys.argv[3:]))))
     else:
         main()

@@ -18,6 +18,9 @@ from tokenloom.configs.errors import PassingError, TokenloomError
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 # OpenMP's threads wait by spinning. With the default count, one busy neighbour slows training thirty times over.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "3000"}
+# Logits and the embedding's gradient are too large to be kept. In huge pages they take a fiftieth of the faults.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+CHILD_TUNING = KEEP_FREED_MEMORY | _BRIEF_SPIN | _HUGE_PAGES
 _LESS_MEMORY = (
     "Lower the stage's `micro_rows`, or in RL `groups` or `max_new_tokens`. "
     "Or stop other work on this machine, or use one with more memory."
@@ -57,7 +60,7 @@ def spawn(function: str, *args: object, pass_fds: Sequence[int] = ()) -> subproc
         [sys.executable, "-P", "-c", code],
         pass_fds=pass_fds,
         stdin=subprocess.DEVNULL,
-        env=KEEP_FREED_MEMORY | _BRIEF_SPIN | os.environ,
+        env=CHILD_TUNING | os.environ,
         start_new_session=True,
     )
 
