@@ -1,6 +1,7 @@
 """Rows as the model takes them: ids, their places in their documents, and which targets are supervised."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +30,14 @@ class Batch:
     ) -> "Batch":
         """`supervised` has an entry for each id, and defaults to all. As an input, end-of-text opens a document."""
         real = np.arange(rows.lengths.max()) < rows.lengths[:, None]
-        ids, trained = np.full(real.shape, end_of_text, np.int32), np.zeros(real.shape, np.bool_)
-        ids[real] = rows.values
-        trained[real] = True if supervised is None else supervised
-        columns = np.arange(real.shape[1] - 1, dtype=np.int32)
-        opened = np.maximum.accumulate(np.where((ids == end_of_text)[:, :-1] & real[:, :-1], columns, 0), axis=1)
-        return cls(ids, columns - opened, trained[:, 1:], np.zeros(len(ids), np.int64) if source is None else source)
+        ids = _spread(rows.values.astype(np.int32, copy=False), real, end_of_text)
+        trained = real if supervised is None else _spread(supervised, real, False)
+        opens = (ids[:, :-1] == end_of_text) & real[:, :-1]
+        opens[:, :1] = True
+        starts, positions = np.flatnonzero(opens).astype(np.int32), np.arange(opens.size, dtype=np.int32)
+        positions -= starts.repeat(np.diff(starts, append=opens.size))
+        source = np.zeros(len(ids), np.int64) if source is None else source
+        return cls(ids, positions.reshape(opens.shape), trained[:, 1:], source)
 
     def padded(self, rows: int, tokens: int) -> "Batch":
         """The same batch at a fixed size. What is added to a row is one document, with nothing supervised."""
@@ -52,3 +55,12 @@ class Batch:
     def tokens(self, sources: int) -> Indexes:
         """Supervised tokens by source."""
         return np.bincount(self.source, self.supervised.sum(1), sources).astype(np.int64)
+
+
+def _spread(values: NDArray[Any], real: NDArray[np.bool_], padding: int) -> NDArray[Any]:
+    """Lay values over the real places. Nearly every step has only full rows, which need no copy."""
+    if values.size == real.size:
+        return values.reshape(real.shape)
+    spread = np.full(real.shape, padding, values.dtype)
+    spread[real] = values
+    return spread
