@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenloom.configs.errors import DamagedError
-from tokenloom.storage.arrays import Indexes, Ragged, bounds_of
+from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, runs_of
 from tokenloom.storage.records import read_record, read_table, write_record, write_table
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.store import Stamp
@@ -23,9 +23,8 @@ class Examples:
 
     def take(self, chosen: Indexes) -> "Examples":
         lengths = self.ids.lengths[chosen]
-        bounds = bounds_of(lengths)
-        at = np.arange(bounds[-1]) + np.repeat(self.ids.bounds[chosen] - bounds[:-1], lengths)
-        return Examples(Ragged(self.ids.values[at], bounds), self.supervised[at])
+        at = runs_of(self.ids.bounds[chosen], lengths)
+        return Examples(Ragged(self.ids.values[at], bounds_of(lengths)), self.supervised[at])
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> "Examples":
