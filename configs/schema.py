@@ -7,7 +7,8 @@ from pydantic import field_validator, model_validator
 
 from tokenloom.configs.blocks import Block
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.configs.training import ModelBlock, PretrainBlock, RlBlock, SftBlock
+from tokenloom.configs.rl import RlBlock
+from tokenloom.configs.training import ModelBlock, PretrainBlock, SftBlock
 from tokenloom.configs.values import (
     Location,
     Name,

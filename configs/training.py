@@ -70,7 +70,7 @@ class StageBlock(Block):
     threads: Annotated[Count | None, Operational] = None
     """CPU threads of each process. The default shares the cores among the stage's processes."""
     micro_rows: Annotated[Count | None, Operational] = None
-    """Rows in one forward pass. Gradients accumulate over the step. The default is what fits, and 16 in RL."""
+    """Rows in one forward pass. Gradients accumulate over the step. The default is what fits."""
 
 
 class SupervisedBlock(StageBlock):
@@ -160,36 +160,3 @@ class SftBlock(SupervisedBlock):
     learning_rate: Positive = 1e-4
     holdout: Holdout = 0.01
     """The share of conversations kept for validation."""
-
-
-class SandboxBlock(Block):
-    isolation: Annotated[Literal["kernel", "none"], Operational] = "kernel"
-    """`none` runs generated code with your own rights."""
-    cpu_seconds: Positive = 3.0
-    memory_mb: Annotated[Count, Field(ge=64)] = 512
-    workers: Annotated[Count | None, Operational] = None
-    """Programs graded at once. The default is one for each core."""
-
-
-class RlBlock(StageBlock):
-    mode: ClassVar[str] = "rl"
-
-    dataset: DatasetBlock
-    batches: Annotated[Count, Operational] = 200
-    """Raising it continues a finished run."""
-    groups: Count = 32
-    """Problems in a batch."""
-    group_size: Annotated[Count, Field(ge=2)] = 8
-    """Samples of each problem."""
-    max_lag: Whole = 2
-    """How many versions the sampler may be behind the trainer. 0 is on-policy."""
-    max_new_tokens: Count = 256
-    temperature: Positive = 1.0
-    learning_rate: Positive = 1e-6
-    holdout: Holdout = 0.05
-    """The share of problems kept to measure the pass rate."""
-    eval_problems: Count = 256
-    """The most held-out problems to measure."""
-    patience: Annotated[Count, Operational] = 20
-    """Batches in a row without any advantage, after which the run stops."""
-    sandbox: SandboxBlock = SandboxBlock()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from tokenloom.configs.errors import DataError, RecipeError, blaming
+from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.schema import Recipe
-from tokenloom.configs.training import RlBlock, SftBlock
+from tokenloom.configs.training import SftBlock
 from tokenloom.storage.runs import Checkpoint
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.holdout import is_held_out

@@ -1,0 +1,60 @@
+"""The recipe's block for RL."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from tokenloom.configs.blocks import Block, DatasetBlock, Operational
+from tokenloom.configs.rewards import RewardBlock, SandboxBlock
+from tokenloom.configs.training import StageBlock
+from tokenloom.configs.values import Count, Device, Holdout, Positive, Rate, Texts, Weight, Whole
+
+
+class WorkerBlock(Block):
+    device: Device | None = None
+    """The first rank's device, and each further rank takes the next GPU. The default is the stage's."""
+    ranks: Count = 1
+    """Processes that share each batch."""
+    threads: Count | None = None
+    """CPU threads of each rank. The default is the stage's."""
+
+
+class RlBlock(StageBlock):
+    mode: ClassVar[str] = "rl"
+
+    dataset: DatasetBlock
+    batches: Annotated[Count, Operational] = 200
+    """Raising it continues a finished run."""
+    groups: Count = 32
+    """Problems in a batch."""
+    group_size: Annotated[Count, Field(ge=2)] = 8
+    """Samples of each problem."""
+    max_lag: Whole = 2
+    """How many versions the sampler may be behind the trainer. 0 is on-policy."""
+    max_new_tokens: Count = 256
+    temperature: Positive = 1.0
+    top_p: Annotated[Rate, Field(gt=0)] = 1.0
+    """Draw only from the likeliest tokens that together have this probability."""
+    stop: Texts = []  # noqa: RUF012
+    """A sample ends at the first of these strings."""
+    prefill: str = ""
+    """Text that opens every answer, such as a code fence. The model continues it."""
+    learning_rate: Positive = 1e-6
+    kl: Weight = 0.0
+    """The weight of a KL term to the starting model."""
+    holdout: Holdout = 0.05
+    """The share of problems kept to measure the pass rate."""
+    eval_problems: Count = 256
+    """The most held-out problems to measure."""
+    eval_every: Annotated[Count | None, Operational] = None
+    """Batches between measurements of the pass rate. It is always measured before and after."""
+    patience: Annotated[Count, Operational] = 20
+    """Batches in a row without any advantage, after which the run stops."""
+    precision: Annotated[Literal["auto", "bf16", "fp32"], Operational] = "auto"
+    """Of the activations. `auto` is bf16 on a GPU that has it. The trainer's weights are always fp32."""
+    deterministic: Annotated[bool, Operational] = False
+    """Use only GPU kernels that repeat bit for bit. Those of a CPU always do."""
+    reward: RewardBlock = RewardBlock()
+    sandbox: SandboxBlock = SandboxBlock()
+    sampler: Annotated[WorkerBlock, Operational] = WorkerBlock()
+    trainer: Annotated[WorkerBlock, Operational] = WorkerBlock()
