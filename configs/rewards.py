@@ -1,8 +1,8 @@
 """The recipe's blocks for how RL's samples are graded."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tokenloom.configs.blocks import Block, Operational
 from tokenloom.configs.values import Count, FunctionName, Positive
@@ -13,6 +13,14 @@ class RewardBlock(Block):
     """`all` gives 1 for passing every test and otherwise 0. `share` gives the share of the tests that pass."""
     function: Annotated[FunctionName | None, Operational] = None
     """Your own reward, as FILE.py:function or package.module:function."""
+    timeout_seconds: Annotated[Positive, Operational] = 60.0
+    """How long one call of that function may take."""
+
+    @model_validator(mode="after")
+    def _one_reward(self) -> Self:
+        if self.function and self.tests == "share":
+            raise ValueError("cannot have `tests: share` with `function`, which replaces the tests. Remove one")
+        return self
 
 
 class SandboxBlock(Block):
@@ -21,4 +29,4 @@ class SandboxBlock(Block):
     cpu_seconds: Positive = 3.0
     memory_mb: Annotated[Count, Field(ge=64)] = 512
     workers: Annotated[Count | None, Operational] = None
-    """Programs graded at once. The default is one for each core."""
+    """Answers graded at once. The default is one for each core."""

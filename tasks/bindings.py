@@ -15,7 +15,7 @@ from tokenloom.storage.stages import Binding, Input
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
-from tokenloom.tasks.mixture.functions import UserFunction
+from tokenloom.tasks.functions import UserFunction
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.train.start import start_of
@@ -107,6 +107,8 @@ def _inputs(recipe: Recipe, stage: str) -> Iterator[tuple[str, _Named]]:
             f"{stage}.dataset",
             _Named(_location(block.dataset), lambda: DatasetFactory.create_dataset(block).digest()),
         )
+    if stage == "rl" and (function := block.reward.function):
+        yield "rl.reward.function", _Named(function, partial(_function_digest, function))
 
 
 def _mixture_inputs(mixture: MixtureBlock) -> Iterator[tuple[str, _Named]]:
@@ -137,7 +139,7 @@ def _listing_digest(dataset: DatasetBlock) -> str:
 
 
 def _function_digest(spec: str) -> str | None:
-    """A machine that only trains on the mixture need not have its filter."""
+    """A machine that only uses a stage's result need not have its function."""
     try:
         return UserFunction.read(spec).digest
     except DataError:

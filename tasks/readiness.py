@@ -1,4 +1,4 @@
-"""Whether a training stage can start: its model, its records, its device and its sandbox."""
+"""Whether a training stage can start: its model, its records, its device and its reward."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ from tokenloom.tasks.data.holdout import is_held_out
 from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.model.sources import Pretrained, read_shape
 from tokenloom.tasks.processes import Child
+from tokenloom.tasks.rl.reward_function import check_reward_function
 from tokenloom.tasks.sandbox.grader import check_isolation
 from tokenloom.tasks.stages import is_done
 from tokenloom.tasks.train.start import check_same_tokenizer, shape_of, start_of, start_prompter
@@ -90,5 +91,9 @@ def _check_rl(recipe: Recipe, block: RlBlock, pending: Sequence[str], version: i
             f"rl.max_new_tokens is {block.max_new_tokens:,}, which leaves no room for a prompt in the model's context "
             f"of {context:,} tokens. Lower it."
         )
-    if block.sandbox.isolation == "kernel":
+    if block.reward.function:
+        check_reward_function(block.reward.function, block.reward.timeout_seconds)
+    elif block.sandbox.isolation == "kernel" and any(
+        problem.asks_for_code for problem in DatasetFactory.create_dataset(block)
+    ):
         check_isolation()

@@ -1,6 +1,7 @@
 """`DatasetFactory`, the one way in for every stage's data."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from tokenloom.configs.blocks import DatasetBlock
@@ -8,7 +9,8 @@ from tokenloom.configs.errors import DataError, RecipeError
 from tokenloom.tasks.data.backends import HubBackend, JsonlBackend, ParquetBackend
 from tokenloom.tasks.data.dataset import Dataset, DatasetConfig
 from tokenloom.tasks.data.files import backend_of, list_files
-from tokenloom.tasks.data.modes import PretrainMode, RlMode, SftMode
+from tokenloom.tasks.data.modes import PretrainMode, SftMode
+from tokenloom.tasks.data.problems import RlMode
 
 _MODES = {"pretrain": PretrainMode, "sft": SftMode, "rl": RlMode}
 _BACKENDS = {"huggingface": HubBackend, "jsonl": JsonlBackend, "parquet": ParquetBackend}
@@ -26,9 +28,10 @@ class DatasetFactory:
     @classmethod
     def create_dataset(cls, config: Any, split: str = "train") -> Dataset[Any]:
         """`config` is a mapping or object with a `mode` and a `dataset`. Only the Hub backend takes `split`."""
-        get = config.get if isinstance(config, Mapping) else lambda key, default: getattr(config, key, default)
+        get = partial(_get, config)
         block = DatasetBlock.model_validate(get("dataset", None), from_attributes=True)
-        resolved = DatasetConfig(get("mode", None), block, get("kind", "text"), get("needs", ()))
+        kind = "prompt" if _get(get("reward", None), "function", None) else get("kind", "text")
+        resolved = DatasetConfig(get("mode", None), block, kind, get("needs", ()))
         backend = block.backend or _backend(block)
         if not (found := cls._classes.get((resolved.mode, backend))):
             raise RecipeError(
@@ -48,6 +51,10 @@ class DatasetFactory:
             f"{mode}_{backend}": {"mode": mode, "backend": backend, "class": found.__name__}
             for (mode, backend), found in cls._classes.items()
         }
+
+
+def _get(config: Any, key: str, default: Any) -> Any:
+    return config.get(key, default) if isinstance(config, Mapping) else getattr(config, key, default)
 
 
 def _backend(block: DatasetBlock) -> str:

@@ -1,7 +1,7 @@
 """Which conversations and problems are kept out of training."""
 
 from tokenloom.tasks.data.chat import Conversation
-from tokenloom.tasks.data.modes import Problem
+from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.draws import chance
 
 

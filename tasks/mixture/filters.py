@@ -7,14 +7,14 @@ from typing import Any
 from tokenloom.configs.mixture import FiltersBlock
 from tokenloom.tasks.data.dataset import BadRecord, Record
 from tokenloom.tasks.data.modes import File, Repository, Text
-from tokenloom.tasks.mixture.functions import UserFunction
+from tokenloom.tasks.mixture.functions import UserFilter
 from tokenloom.tasks.mixture.ngrams import Ngrams
 
 
 class Filters:
     """Counts each thing that it drops in `skipped`, under the first reason that applies."""
 
-    def __init__(self, block: FiltersBlock, function: UserFunction | None = None, ngrams: Ngrams | None = None) -> None:
+    def __init__(self, block: FiltersBlock, function: UserFilter | None = None, ngrams: Ngrams | None = None) -> None:
         self.skipped: Counter[str] = Counter()
         self._block, self._function, self._ngrams = block, function, ngrams
         self._licenses = {each.casefold() for each in block.license_types or ()}

@@ -16,7 +16,7 @@ from tokenloom.tasks.data.modes import File, Repository, Text
 from tokenloom.tasks.draws import permutation, seed_of
 from tokenloom.tasks.mixture.documents import Document, Rules
 from tokenloom.tasks.mixture.filters import Filters
-from tokenloom.tasks.mixture.functions import UserFunction
+from tokenloom.tasks.mixture.functions import UserFilter
 from tokenloom.tasks.mixture.ngrams import Ngrams
 
 
@@ -26,13 +26,13 @@ class Source:
     block: SourceBlock
     rules: Rules
     unit_bytes: int
-    function: UserFunction | None
+    function: UserFilter | None
 
     @classmethod
     def of(cls, mixture: MixtureBlock, name: str) -> "Source":
         block = mixture.sources[name]
         with blaming(f"mixture.sources.{name}"):
-            function = UserFunction.read(block.filters.function) if block.filters.function else None
+            function = UserFilter.read(block.filters.function) if block.filters.function else None
         rules = Rules(mixture.seed, mixture.holdout, block.fim_rate, block.fim_span_chars)
         return cls(name, block, rules, mixture.unit_bytes, function)
 

@@ -1,8 +1,14 @@
 """The process that holds the generated program and answers the judge's requests. Nothing in it is trusted."""
 
+import atexit
+import builtins
+import gc
 import operator
+import os
 import sys
+import typing
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any, NoReturn
@@ -29,7 +35,7 @@ def answer(judge: Connection) -> NoReturn:
 
     operations: dict[str, Callable[..., Any]] = {
         function.__name__: function
-        for function in (load, call, getattr, setattr, operator.getitem, bool, len, str, iter, next)
+        for function in (load, run, call, getattr, setattr, operator.getitem, bool, len, str, iter, next)
     }
     while True:
         operation, *arguments = plain.loads(judge.recv_bytes(), objects.__getitem__)
@@ -41,8 +47,32 @@ def answer(judge: Connection) -> NoReturn:
         judge.send_bytes(reply)
 
 
-def load(program: str, names: list[str]) -> dict[str, object]:
+def load(program: str, names: list[str], allows_method: bool) -> dict[str, object]:
     # Not `__main__`, so that a demonstration under the usual guard does not run.
     module = sys.modules["candidate"] = ModuleType("candidate")
+    if allows_method:
+        vars(module).update({name: getattr(typing, name) for name in typing.__all__})
     exec(compile(program, "<candidate>", "exec"), vars(module))
-    return {name: vars(module)[name] for name in names if name in vars(module)}
+    found = vars(module)
+    if allows_method and hasattr(found.get("Solution"), names[0]):
+        return {names[0]: getattr(found["Solution"](), names[0])}
+    return {name: found[name] for name in names if name in found}
+
+
+def run(program: str) -> NoReturn:
+    """Runs a script, and ends as the interpreter would."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # `site` would add these.
+    atexit._clear()
+    status = 0
+    try:
+        exec(compile(program, "<candidate>", "exec"), vars(module))
+    except SystemExit as stop:
+        status = int(stop.code not in (None, 0))
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.__stdout__):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+    vars(module).clear()  # A file of the script's own, such as `open(1, "w")`, is flushed when it is collected.
+    gc.collect()
+    os._exit(status)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from tokenloom.configs.errors import RecipeError
 
 from .judge import PASSED
 from .limits import Limits
-from .suite import Suite
+from .suite import Pairs, Suite
 
 __all__ = ["GraderFault", "Limits", "Sandbox", "Verdict", "check_isolation"]
 
@@ -29,6 +29,8 @@ main({fd}, {parent}, {limits!r}, {isolated!r})
 """
 # Some interpreters cannot start without these.
 LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
+# After these a script's other pairs are not tried: they would fail too, or cost as much again.
+FINAL = ("syntax error", "cpu limit", "time limit")
 PROBE = f"""
 import os, socket
 def refused(action, *arguments):
@@ -45,6 +47,8 @@ def isolated():
 class Verdict:
     passed: bool
     reason: str
+    share: float = field(default=0.0, compare=False)
+    """Of the tests that passed, if it was asked for, and otherwise 0 or 1. It is 1 only if `passed`."""
 
 
 class GraderFault(RuntimeError):
@@ -67,10 +71,23 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def grade(self, program: str, suite: Suite) -> Verdict:
+    def grade(self, program: str, suite: Suite | Pairs, share: bool = False) -> Verdict:
+        """With `share`, the tests go on after one has failed."""
+        if isinstance(suite, Suite):
+            return self._ask({"program": program, "share": share, **asdict(suite)}, is_script=False)
+        reasons = []
+        for given, expected in suite.pairs:
+            reasons.append(reason := self._ask([program, given, expected], is_script=True).reason)
+            if reason != PASSED and (not share or reason in FINAL):
+                break
+        reason = next((reason for reason in reasons if reason != PASSED), PASSED)
+        passed = reason == PASSED
+        return Verdict(passed, reason, reasons.count(PASSED) / len(suite.pairs) if share else float(passed))
+
+    def _ask(self, job: object, is_script: bool) -> Verdict:
         server = self._take()
         try:
-            reason = server.grade(json.dumps({"program": program, **asdict(suite)}).encode())
+            verdict = server.grade(json.dumps(job).encode(), is_script)
         except BaseException:
             server.stop()
             with self._lock:
@@ -78,7 +95,7 @@ class Sandbox:
             raise
         with self._lock:
             self._idle.append(server)
-        return Verdict(reason == PASSED, reason)
+        return verdict
 
     def close(self) -> None:
         """Ends every process. A `grade` that is still running raises `GraderFault`."""
@@ -124,10 +141,11 @@ class _Server:
                 start_new_session=True,
             )
 
-    def grade(self, job: bytes) -> str:
+    def grade(self, job: bytes, is_script: bool) -> Verdict:
         try:
             with suppress(ConnectionError):  # A server that has given up still left its reason.
-                self._pipe.send_bytes(b"")  # Wakes the server, which leaves the job for the judge to read.
+                # Wakes the server, which leaves the job for the judge to read.
+                self._pipe.send_bytes(b"script" if is_script else b"")
                 self._pipe.send_bytes(job)
             if not self._pipe.poll(self._patience):
                 raise GraderFault("The sandbox's server stopped answering.")
@@ -136,7 +154,8 @@ class _Server:
             raise GraderFault("The sandbox's server ended without a verdict.") from error
         if "fault" in reply:
             raise GraderFault(f"The sandbox failed: {reply['fault']}.")
-        return reply["reason"]
+        passed = reply["reason"] == PASSED
+        return Verdict(passed, reply["reason"], 1.0 if passed else reply["share"])
 
     def stop(self) -> None:
         self.process.terminate()  # The server then kills and reaps its children.
@@ -147,7 +166,7 @@ class _Server:
             self.process.wait()
 
 
-def check_isolation() -> None:
+def check_isolation(opt_out: str = "rl.sandbox.isolation: none") -> None:
     """Raises `RecipeError` unless a confined program really is refused a file, a socket and a signal."""
     try:
         with Sandbox(Limits()) as sandbox:
@@ -160,5 +179,5 @@ def check_isolation() -> None:
     raise RecipeError(
         f"Generated code cannot be isolated on this machine. {cause}\n"
         "Use Linux 5.13 or later with Landlock enabled, also in the container's seccomp profile. "
-        "Or set `rl.sandbox.isolation: none`, which lets generated code reach your files and the network."
+        f"Or set `{opt_out}`, which lets generated code reach your files and the network."
     )

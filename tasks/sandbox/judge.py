@@ -3,15 +3,18 @@
 import builtins
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
+from io import BytesIO
+from itertools import zip_longest
 from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any, NoReturn
 
 from . import plain
+from .tally import Tally
 
-PASSED, EXITED = "passed", "exited"
+PASSED, WRONG, EXITED = "passed", "wrong answer", "exited"
 ERRORS = {name: kind for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)}
 
 
@@ -75,23 +78,38 @@ class Remote:
     __iter__, __next__ = _forward("iter"), _forward("next")
 
 
-def judge(link: Link, program: str, setup: str, tests: str, names: list[str]) -> str:
-    """Gives the verdict's reason."""
+def judge(link: Link, tally: Tally, program: str, share: bool, **suite: Any) -> str:
+    """Gives the verdict's reason. `suite` holds the fields of a `Suite`."""
     module = sys.modules["suite"] = ModuleType("suite")
+    names = suite["names"]
     try:
-        defined = link.ask("load", program, names)
+        defined = link.ask("load", program, names, suite["allows_method"])
         if missing := [name for name in names if name not in defined]:
             return f"missing {missing[0]}"
-        for source in (setup, tests):
+        for source in (suite["setup"], tally.counting(suite["tests"], module) if share else suite["tests"]):
             # Bound twice: the setup may use these names, and may also define stubs of them.
             vars(module).update({name: defined[name] for name in names})
             exec(compile(source, "<tests>", "exec"), vars(module))
-    except AssertionError:
-        return "wrong answer"
-    except SyntaxError:
-        return "syntax error"
-    except MemoryError:
-        return "memory limit"
     except BaseException as error:
-        return f"raised {type(error).__name__}"
-    return PASSED
+        return _reason(tally.failure or error)
+    return _reason(tally.failure) if tally.failure else PASSED
+
+
+def judge_script(link: Link, program: str) -> str:
+    """Gives a reason only if the script raised. One that ends closes the link."""
+    try:
+        link.ask("run", program)
+    except Exception as error:
+        return "raised AssertionError" if isinstance(error, AssertionError) else _reason(error)
+    return "bad reply"
+
+
+def judge_output(printed: Iterable[bytes], expected: bytes) -> str:
+    """Whitespace at the end of a line and blank lines at the end do not count."""
+    lines = zip_longest(printed, BytesIO(expected), fillvalue=b"")
+    return PASSED if all(theirs.rstrip() == ours.rstrip() for theirs, ours in lines) else WRONG
+
+
+def _reason(error: BaseException) -> str:
+    named = {AssertionError: WRONG, SyntaxError: "syntax error", MemoryError: "memory limit"}
+    return next((reason for kind, reason in named.items() if isinstance(error, kind)), f"raised {type(error).__name__}")

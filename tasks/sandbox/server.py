@@ -10,18 +10,19 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, NoReturn
 
 from .candidate import answer
-from .judge import EXITED, Link, judge
+from .judge import EXITED, PASSED, WRONG, Link, judge, judge_output, judge_script
 from .kernel import Isolation, die_with
 from .limits import MAX_FILES, MB, Limits
+from .tally import Tally
 
 TICK = 0.05
 # The first row is slow to import. The second links to shared libraries, which a confined process cannot open.
@@ -79,21 +80,27 @@ class Server:
             while True:
                 while not self.client.poll(TICK):
                     self._require_parent()
-                self.client.recv_bytes()
-                self.client.send_bytes(json.dumps({"reason": self._grade()}).encode())
+                is_script = bool(self.client.recv_bytes())
+                self.client.send_bytes(json.dumps(self._grade(is_script)).encode())
         except Exception as error:
             with suppress(OSError):
                 self.client.send_bytes(json.dumps({"fault": str(error) or type(error).__name__}).encode())
 
-    def _grade(self) -> str:
+    def _grade(self, is_script: bool) -> dict[str, object]:
         with ExitStack() as stack:
             folder = "/" if self.isolation else stack.enter_context(tempfile.TemporaryDirectory())
+            streams = [stack.enter_context(_nameless_file()).fileno() for _ in ("stdin", "stdout") if is_script]
             ours, theirs = Pipe()
             with ours, theirs:
-                candidate = stack.enter_context(self._fork(self._candidate, theirs, folder))
-                tester = stack.enter_context(self._fork(self._judge, ours, folder))
-            reason = self._wait(candidate, tester)
+                candidate = stack.enter_context(self._fork(partial(self._candidate, streams), theirs, folder))
+                tally = stack.enter_context(closing(Tally()))  # Made only now, so that the candidate lacks it.
+                work = partial(self._judge_script, *streams) if is_script else partial(self._judge, tally)
+                tester = stack.enter_context(self._fork(work, ours, folder))
+            reason = self._wait(candidate, tester, (PASSED, WRONG) if is_script else (EXITED,))
+            share = tally.share()
+        return {"reason": self._explain(reason, candidate, tester), "share": share}
 
+    def _explain(self, reason: str | None, candidate: Child, tester: Child) -> str:
         for child in (candidate, tester):
             if child.status == -signal.SIGPROF or child.cpu_seconds >= self.limits.cpu_seconds:
                 return "cpu limit"
@@ -106,7 +113,8 @@ class Server:
             raise OSError(f"the judge ended without a verdict (status {tester.status})")
         return "crashed" if reason == EXITED and candidate.status and candidate.status < 0 else reason
 
-    def _wait(self, candidate: Child, tester: Child) -> str | None:
+    def _wait(self, candidate: Child, tester: Child, endings: Sequence[str]) -> str | None:
+        """`endings` are the reasons that the judge gives once the candidate has closed its pipe."""
         if not self._until(tester.report.poll):
             return "time limit"
         try:
@@ -115,7 +123,9 @@ class Server:
             tester.reap()
             return None
         # The pipe closes just before the process ends, and its status says why.
-        return reason if reason != EXITED or self._until(candidate.ends_within) else "time limit"
+        if reason in endings and not self._until(candidate.ends_within):
+            return "time limit"
+        return EXITED if reason in endings and candidate.status else reason
 
     def _until(self, happened: Callable[[float], bool]) -> bool:
         # Ticks are counted and no clock is read, so that time spent suspended is not held against a sample.
@@ -154,26 +164,39 @@ class Server:
         finally:
             child.stop()
 
-    def _candidate(self, pipe: Connection, report: Connection) -> NoReturn:
-        self._confine(pipe, report)
+    def _candidate(self, streams: Sequence[int], pipe: Connection, report: Connection) -> NoReturn:
+        self._confine(pipe, report, streams)
         report.close()
         answer(pipe)
 
-    def _judge(self, pipe: Connection, report: Connection) -> NoReturn:
-        def finish(reason: str) -> NoReturn:
-            report.send_bytes(reason.encode())
-            os._exit(0)
-
+    def _judge(self, tally: Tally, pipe: Connection, report: Connection) -> NoReturn:
+        finish = partial(_finish, report)
         # Read here and never by the server, so that no candidate finds expected values in the memory it inherits.
         job = json.loads(self.client.recv_bytes())
         self._confine(pipe, report)
-        finish(judge(Link(pipe, self.limits.output_mb * MB, finish), **job))
+        finish(judge(Link(pipe, self.limits.output_mb * MB, finish), tally, **job))
 
-    def _confine(self, pipe: Connection, report: Connection) -> None:
+    def _judge_script(self, stdin: int, stdout: int, pipe: Connection, report: Connection) -> NoReturn:
+        def finish(reason: str) -> NoReturn:
+            if reason == EXITED:
+                with open(0, "rb") as printed:
+                    printed.seek(0)
+                    reason = judge_output(printed, expected.encode(errors="replace"))
+            _finish(report, reason)
+
+        program, given, expected = json.loads(self.client.recv_bytes())
+        os.pwrite(stdin, given.encode(errors="replace"), 0)
+        self._confine(pipe, report, [stdout])
+        finish(judge_script(Link(pipe, self.limits.output_mb * MB, finish), program))
+
+    def _confine(self, pipe: Connection, report: Connection, streams: Sequence[int] = ()) -> None:
+        """`streams` become standard input and output."""
         # Printed text goes to a nameless file, where the limit on file size applies to it.
         with _nameless_file() as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
         self.client.close()
         keep = {2, pipe.fileno(), report.fileno(), self.isolation.ruleset if self.isolation else 2, MAX_FILES}
         for low, high in pairwise(sorted(keep)):
@@ -183,6 +206,11 @@ class Server:
         if self.isolation:
             self.isolation.enter()
         report.send_bytes(b"")
+
+
+def _finish(report: Connection, reason: str) -> NoReturn:
+    report.send_bytes(reason.encode())
+    os._exit(0)
 
 
 def _nameless_file() -> IO[bytes]:

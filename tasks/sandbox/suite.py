@@ -2,13 +2,15 @@
 
 import ast
 import builtins
+import json
+import keyword
 import symtable
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 # Data sets are full of invalid escapes such as "\d", and the user can do nothing about them.
 warnings.filterwarnings("ignore", module="<tests>")
@@ -21,6 +23,8 @@ class Suite:
     setup: str
     tests: str
     names: tuple[str, ...]
+    allows_method: bool = False
+    """As on LeetCode: a name may be a method of `Solution`, and `typing`'s names need no import."""
 
     @classmethod
     def humaneval(cls, prompt: str, test: str, entry_point: str) -> Self:
@@ -56,6 +60,42 @@ class Suite:
         if not names:
             raise ValueError("there is no test: the asserts use nothing that the candidate defines")
         return cls("".join(f"import {module}\n" for module in modules) + setup, tests, tuple(names))
+
+    @classmethod
+    def calls(cls, function: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> Self:
+        """Each input is a list of arguments. Results are compared as JSON, so a tuple equals a list."""
+        if not function.isidentifier() or keyword.iskeyword(function):
+            raise ValueError(f"the function {function!r} is not a Python name")
+        if not all(isinstance(arguments, list) for arguments in inputs):
+            raise ValueError("with `fn_name`, each input is a list of arguments")
+        # APPS wraps every output of some problems in a list, and does not say which.
+        wrapped = all(isinstance(output, list) and len(output) == 1 for output in outputs)
+        right = [[output, *output] if wrapped else [output] for output in outputs]
+        tests = (
+            f"assert _loads(_dumps({function}(*_loads({_json(arguments)!r})))) in _loads({_json(results)!r})"
+            for arguments, results in zip(inputs, right, strict=True)
+        )
+        return cls("from json import dumps as _dumps, loads as _loads", "\n".join(tests), (function,), True)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Each is a test: what a script reads on standard input, and what it must print."""
+
+    pairs: tuple[tuple[str, str], ...]
+
+
+def is_python(source: str) -> bool:
+    with suppress(ValueError):
+        return bool(_parse(source, "it"))
+    return False
+
+
+def _json(value: object) -> str:
+    try:
+        return json.dumps(value)
+    except TypeError as error:
+        raise ValueError(f"an input or output is not JSON: {error}") from None
 
 
 def _parse(source: str, what: str) -> ast.Module:
