@@ -1,5 +1,6 @@
 """RL's flow. Rollout, score and train each follow their own batch before, so the three overlap across batches."""
 
+from functools import partial
 from typing import Any
 
 from prefect import flow, get_run_logger
@@ -7,8 +8,8 @@ from prefect.futures import PrefectFuture
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runners import Threads
-from tokenloom.tasks.progress import progress
 from tokenloom.tasks.rl import tasks
+from tokenloom.tasks.rl.monitor import Monitor
 from tokenloom.tasks.rl.session import Session
 from tokenloom.tasks.stages import attempt
 
@@ -22,13 +23,16 @@ def rl(recipe: Recipe) -> None:
             "%(overlong)d are left out as too long.",
             vars(session.counts),
         )
-        before = tasks.measure.submit(session, 0).result()
-        run_batches(session)
-        after = tasks.measure.submit(session, session.block.batches).result()
-        tasks.export.submit(session, [before, after]).result()
+        batches, lag = session.block.batches, session.block.max_lag
+        tasks.measure.submit(session, 0).result()
+        with Monitor(session, partial(tasks.publish, session.folder)) as monitor:
+            run_batches(session, monitor)
+            for version in (*filter(session.is_measured, range(batches - lag, batches)), batches):
+                tasks.measure.submit(session, version).result()
+        tasks.export.submit(session).result()
 
 
-def run_batches(session: Session) -> None:
+def run_batches(session: Session, monitor: Monitor) -> None:
     first, batches, lag = session.folder.newest_step(), session.block.batches, session.block.max_lag
     futures: dict[tuple[str, int], PrefectFuture[Any]] = {}
 
@@ -37,16 +41,18 @@ def run_batches(session: Session) -> None:
 
     # A waiting task holds a thread, so batches are submitted only a little before the lag lets them start.
     window = lag + 2
-    with progress("rl", batches, "batches", first) as bar:
-        for k in range(first, batches + window):
-            if (due := k - window) >= first:
-                *_, update = (
-                    futures[each, due].result() for each in ("rollout", "score", "train") if (each, due) in futures
-                )
-                bar.advance(note=f"reward {update.reward:.2f}")
-            if k < batches:
-                if not session.batch(k).has_trajectories():
-                    submit(tasks.rollout, k, ("rollout", k - 1), ("train", k - lag - 1))
-                if not session.batch(k).has_scores():
-                    submit(tasks.score, k, ("rollout", k), ("score", k - 1))
-                submit(tasks.train, k, ("score", k), ("train", k - 1))
+    for k in range(first, batches + window):
+        if (due := k - window) >= first:
+            in_order = (("measure", due - lag), ("rollout", due), ("score", due), ("train", due))
+            *_, update = (futures[each].result() for each in in_order if each in futures)
+            monitor.add(due, update)
+        if k >= batches:
+            continue
+        if not session.batch(k).has_trajectories():
+            turn = ("rollout", k - 1), ("train", k - lag - 1)
+            if session.is_measured(k - lag):  # while the sampler holds that version
+                submit(tasks.measure, k - lag, *turn)
+            submit(tasks.rollout, k, *turn, ("measure", k - lag))
+        if not session.batch(k).has_scores():
+            submit(tasks.score, k, ("rollout", k), ("score", k - 1))
+        submit(tasks.train, k, ("score", k), ("train", k - 1))

@@ -1,7 +1,8 @@
 """An RL batch in the store: its trajectories, their scores, the admission verdicts and the update."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import pyarrow as pa
 
@@ -17,6 +18,7 @@ _TRAJECTORIES = pa.schema(
         "prompt_ids": IDS,
         "ids": IDS,
         "logprobs": pa.list_(pa.float32()),
+        "nucleus": pa.list_(pa.float32()),
         "versions": pa.list_(pa.int32()),
         "finish": pa.string(),
         "text": pa.string(),
@@ -42,6 +44,8 @@ class Trajectory:
     problem: str = ""
     prompt_ids: Sequence[int] = ()
     text: str = ""
+    nucleus: Sequence[float] = ()
+    """For each id, the log of the probability that top-p kept. Empty if it kept all."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Score:
     sample: int
     reward: float
     reason: str
+
+    @property
+    def passed(self) -> bool:
+        return self.reason == "passed"
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,11 @@ class Update:
     admitted_groups: int
     trained_tokens: int
     loss: float | None
+    figures: dict[str, float] = field(default_factory=dict)
+    refusals: dict[str, int] = field(default_factory=dict)
+    """How many groups were refused, by reason."""
+    weights_before: str | None = None
+    """The SHA-256 of the weights that were updated. Those of version 0 are in the stage's binding."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +107,11 @@ class BatchFolder:
     @classmethod
     def held_out(cls, run: RunFolder, version: int) -> "BatchFolder":
         return cls(run, f"held-out/version-{version:05d}")
+
+    @staticmethod
+    def measured_versions(run: RunFolder) -> list[int]:
+        keys = run.store.keys(run.key("held-out"))
+        return [int(found[1]) for key in keys if (found := re.fullmatch(r"version-(\d+)/scores\.parquet", key))]
 
     @staticmethod
     def table_keys(run: RunFolder) -> list[str]:
@@ -136,6 +154,10 @@ class BatchFolder:
         table = pa.table([list(refusals), list(refusals.values())], schema=_ADMISSION)
         write_table(self.run.store, self._key("admission.parquet"), table)
         write_record(self.run.store, self._key("update.json"), update)
+
+    def refusals(self) -> dict[int, str | None]:
+        """Each group's refusal, or None if it was admitted."""
+        return dict(zip(*read_table(self.run.store, self._key("admission.parquet")).to_pydict().values(), strict=True))
 
     def update(self) -> Update | None:
         return read_record(self.run.store, self._key("update.json"), Update)

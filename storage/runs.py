@@ -135,7 +135,8 @@ class RunFolder(StageFolder):
 
     def trim_checkpoint(self, step: int, name: str) -> None:
         """Drop one file of a checkpoint, from its marker first."""
-        snapshot = self.checkpoint(step)
+        if name not in (snapshot := self.checkpoint(step)).files:
+            return
         kept = {other: stamp for other, stamp in snapshot.files.items() if other != name}
         write_record(self.store, self.checkpoint_key(step), Snapshot(snapshot.standing, kept))
         self.store.delete(self.checkpoint_key(step, name))

@@ -7,7 +7,7 @@ from tokenloom.tasks.data.tokenizer_files import read_prompter
 from tokenloom.tasks.draws import seed_of
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.model.devices import choose_device
-from tokenloom.tasks.model.sampler import sample
+from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.weights import read_decoder
 
@@ -32,5 +32,7 @@ def generate_text(
             f"The prompt has {len(prompt):,} tokens, and the model's context {model.shape.context:,}. Shorten it."
         )
     sampling = Sampling(min(max_new_tokens, room), temperature, prompter.stop_ids)
-    ((drawn,),) = sample(model.place(choose_device("auto")), [Request(prompt, (seed_of(seed),))], sampling)
+    ((drawn,),) = DecoderSampler(model.place(choose_device("auto"))).sample(
+        [Request(prompt, (seed_of(seed),))], sampling
+    )
     return prompter.decode(drawn.ids)

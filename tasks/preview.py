@@ -1,7 +1,6 @@
 """A stage's first examples as the model gets them. Needs only the tokenizer, and stores nothing."""
 
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,7 +23,6 @@ from tokenloom.tasks.mixture.ngrams import Ngrams
 from tokenloom.tasks.mixture.plan import row_sources
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.units import capped
-from tokenloom.tasks.rl.problems import pose
 from tokenloom.tasks.train.start import start_of, start_prompter
 
 
@@ -55,8 +53,8 @@ def preview(recipe: Recipe, stage: str) -> Iterator[Example]:
             encoded, supervised = encode_conversations(prompter.vocabulary, [example])
             yield Example.of(f"conversation {number}", prompter.vocabulary, encoded.values, supervised)
         else:
-            (posed,), _ = pose([example], prompter, room=sys.maxsize, holdout=0)
-            ids = np.array(posed.prompt, np.int32)
+            assert recipe.rl
+            ids = prompter.encode(example.prompt(prompter.chat), recipe.rl.prefill)
             yield Example.of(
                 f"problem {example.name or number}", prompter.vocabulary, ids, np.zeros(len(ids), np.bool_)
             )

@@ -81,14 +81,15 @@ class Child:
         self._fresh = True
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
-        self._calling = threading.Lock()
+        self._calling, self._starting = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> Self:
         self._spawn()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed = True
+        with self._starting:
+            self._closed = True
         self._kill()
 
     def call(self, method: str, *args: Any) -> Any:
@@ -98,11 +99,12 @@ class Child:
     def stream(self, method: str, *args: Any) -> Iterator[Any]:
         """What a generator method yields, or the one result of any other."""
         with self._calling:
-            if self._closed:
-                raise TokenloomError(f"The {self._name} was stopped.")
-            try:
+            with self._starting:
+                if self._closed:
+                    raise TokenloomError(f"The {self._name} was stopped.")
                 if self._process is None:
                     self._spawn()
+            try:
                 if self._fresh:  # sent only now, since a large message would block until the child has started
                     self._pipe.send(self._args)
                     self._fresh = False

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 _LINE_SECONDS = 15
+_QUIET_SECONDS = (30, 300)
 
 
 def short(number: float) -> str:
@@ -18,6 +19,20 @@ def short(number: float) -> str:
         if number >= size:
             return f"{number / (1e3 if suffix == 'K' else size):,.1f}{suffix}"
     return f"{number:,.0f}" if number >= 100 or number == int(number) else f"{number:.1f}"
+
+
+class Pace:
+    """When a report is due: after a tenth of the time so far, so that a long run is published less often."""
+
+    def __init__(self) -> None:
+        self._started = self._reported = time.monotonic()
+
+    def is_due(self) -> bool:
+        now, (least, most) = time.monotonic(), _QUIET_SECONDS
+        return now - self._reported > min(most, max(least, (now - self._started) / 10))
+
+    def reset(self) -> None:
+        self._reported = time.monotonic()
 
 
 class Bar:

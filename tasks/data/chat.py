@@ -69,12 +69,13 @@ class Prompter:
     vocabulary: Vocabulary
     chat: bool
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str, prefill: str = "") -> Ids:
+        """`prefill` opens the answer."""
         controls = self.vocabulary.controls
         if not self.chat:
-            return self.vocabulary.encode(["", text], [controls.end_of_text, NO_CONTROL]).values
+            return self.vocabulary.encode(["", text + prefill], [controls.end_of_text, NO_CONTROL]).values
         question, _ = encode_conversations(self.vocabulary, [(Turn("user", text),)])
-        answer = self.vocabulary.encode(["", _ANSWER_HEADER], [controls.im_start, NO_CONTROL])
+        answer = self.vocabulary.encode(["", _ANSWER_HEADER, prefill], [controls.im_start, NO_CONTROL, NO_CONTROL])
         return np.concatenate([question.values, answer.values])
 
     @property

@@ -15,17 +15,22 @@ from torch.nn.attention.varlen import varlen_attn
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
-def visibility(positions: Tensor, past: int = 0) -> Tensor:
-    """The mask [B, 1, T, S] under which a token sees no further back than its position, [B, T], says."""
-    columns = torch.arange(past + positions.size(1), device=positions.device)
-    behind = columns[past:, None] - columns
+def visibility(positions: Tensor) -> Tensor:
+    """The mask [B, 1, T, T] under which a token sees no further back than its position, [B, T], says."""
+    columns = torch.arange(positions.size(1), device=positions.device)
+    behind = columns[:, None] - columns
     return ((behind >= 0) & (behind <= positions[:, :, None]))[:, None]
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
-    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    grouped = key.size(1) != query.size(1)
-    return F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=grouped).transpose(1, 2)
+    key, value, group = key.transpose(1, 2), value.transpose(1, 2), query.size(2) // key.size(2)
+    if query.size(1) == 1:  # the heads that share a key head act as its queries, so the cache is read only once
+        return F.scaled_dot_product_attention(query[:, 0].unflatten(1, (-1, group)), key, value, visible).reshape_as(
+            query
+        )
+    if group > 1:  # given a mask, a GPU has no fused kernel for shared heads
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    return F.scaled_dot_product_attention(query.transpose(1, 2), key, value, visible).transpose(1, 2)
 
 
 def fast_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:

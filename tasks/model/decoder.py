@@ -5,6 +5,7 @@ Shapes: B rows, T tokens, S tokens attended to, H heads, K key heads, D a head's
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,34 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tokenloom.tasks.model.attention import fast_attention, plain_attention, visibility
-from tokenloom.tasks.model.loss import IGNORED
 from tokenloom.tasks.model.shape import Shape
 
-
-class StaleCacheError(RuntimeError):
-    """A KV cache was offered to weights other than those that filled it."""
-
-
-class KVCache:
-    """Keys and values for up to `capacity` tokens of each row, valid for one version of the weights."""
-
-    def __init__(self, version: int, capacity: int) -> None:
-        self.version, self.capacity = version, capacity
-        self.length = 0
-        self._layers: list[Tensor] = []  # each [2, B, K, capacity, D]
-
-    def extend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add a layer's new keys and values, [B, T, K, D], and return all so far, [B, S, K, D]."""
-        rows, tokens, heads, width = value.shape
-        if layer == len(self._layers):
-            self._layers.append(value.new_zeros(2, rows, heads, self.capacity, width))
-        keys, values = self._layers[layer][:, :, :, : self.length + tokens]
-        keys[:, :, self.length :], values[:, :, self.length :] = key.transpose(1, 2), value.transpose(1, 2)
-        return keys.transpose(1, 2), values.transpose(1, 2)
-
-    def select(self, rows: Tensor) -> None:
-        """Keep these rows, in this order. A row may be named several times."""
-        self._layers = [layer[:, rows] for layer in self._layers]
+Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Takes a layer's number and its new keys and values, [B, T, K, D], and returns those to attend to, [B, S, K, D]."""
 
 
 class Layout(NamedTuple):
@@ -72,13 +49,13 @@ class Attention(nn.Module):
         norm = Norm if shape.family == "qwen3" else nn.Identity
         self.q_norm, self.k_norm = norm(shape.head_width, shape.norm_eps), norm(shape.head_width, shape.norm_eps)
 
-    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
         query, key, value = (
             project(x).unflatten(-1, (-1, self.head_width)) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         query, key = _rotate(self.q_norm(query), layout), _rotate(self.k_norm(key), layout)
         if cache is not None:
-            key, value = cache.extend(self.layer, key, value)
+            key, value = cache(self.layer, key, value)
         attend = plain_attention if layout.documents.dtype == torch.bool else fast_attention
         return self.o_proj(attend(query, key, value, layout.documents).flatten(2))
 
@@ -121,7 +98,7 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(shape.width, shape.norm_eps)
         self.mlp = FeedForward(shape)
 
-    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, cache: Cache | None = None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), layout, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -163,34 +140,24 @@ class Decoder(nn.Module):
                 std = 0.02 / math.sqrt(2 * self.shape.layers) if into_residual else 0.02
                 nn.init.normal_(weight, std=std, generator=generator)
 
-    def layout(self, positions: Tensor, bounds: Tensor | None = None, past: int = 0) -> Layout:
+    def layout(self, positions: Tensor, bounds: Tensor | None = None) -> Layout:
         angles = positions[:, :, None, None] * self.frequencies
-        return Layout(angles.cos(), angles.sin(), visibility(positions, past) if bounds is None else bounds)
+        return Layout(angles.cos(), angles.sin(), visibility(positions) if bounds is None else bounds)
 
     def forward(
-        self, ids: Tensor, positions: Tensor, cache: KVCache | None = None, bounds: Tensor | None = None
+        self, ids: Tensor, positions: Tensor, cache: Cache | None = None, bounds: Tensor | None = None
     ) -> Tensor:
         """Hidden states [B, T, W] for ids and positions [B, T].
 
         A position counts from the start of the token's document, and a token attends no further back than that.
-        With the same documents' `bounds`, the fast attention is used.
+        With the same documents' `bounds`, the fast attention is used. A mask may stand in their place.
         """
-        if cache is not None and cache.version != self.version:
-            raise StaleCacheError(f"The cache is of version {cache.version}, and the weights of {self.version}.")
-        layout = self.layout(positions, bounds, cache.length if cache is not None else 0)
+        layout = self.layout(positions, bounds)
         x = self.embed_tokens(ids).to(self.precision)
         for layer in self.layers:
             x = layer(x, layout, cache)
-        if cache is not None:
-            cache.length += ids.size(1)
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., W] to [..., V], in fp32."""
         return F.linear(hidden, self.head.to(hidden.dtype)).float()
-
-    def log_probs(self, ids: Tensor, positions: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """Each target's log-probability, [B, T], and zero where it is IGNORED."""
-        logits = self.logits(self(ids, positions)) / temperature
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
-        return -losses.view_as(targets)

@@ -1,5 +1,6 @@
 """Chooses the device, the precision and the threads of a process that runs a model."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -46,6 +47,11 @@ def _first_gpu(name: str) -> int:
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
     fast = has_fast_bf16(device) if name == "auto" else name == "bf16"
     return torch.bfloat16 if fast else torch.float32
+
+
+def use_repeatable_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -1,6 +1,8 @@
-"""What is asked of a sampler and what it gives back, as plain data."""
+"""What is asked of a sampler and what it gives back, as plain data that a serving engine could also fill."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -13,16 +15,33 @@ class Request:
 
 @dataclass(frozen=True)
 class Sampling:
+    """Temperature 0 takes the likeliest token. A sample ends with a stop id, or once its text holds a stop string."""
+
     max_new_tokens: int
     temperature: float
     stop_ids: tuple[int, ...]
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+    def cut(self, text: str) -> str:
+        """The text before its first stop string."""
+        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The ids, with the one that stopped them, and each id's log-probability under the distribution that drew it."""
+    """The ids, with the one that stopped them, and each id's log-probability under the distribution that drew it.
+
+    `nucleus` is, for each id, the log of the probability that top-p kept, by which that distribution was divided.
+    """
 
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
+    nucleus: tuple[float, ...]
     version: int
     stopped: bool
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        """Each request's samples, in the order of its seeds, all from one version of the weights."""

@@ -28,9 +28,9 @@ def _member_refusal(member: Trajectory, current_version: int, max_lag: int) -> s
         return "incomplete"
     if not len(member.ids):
         return "empty"
-    if not len(member.ids) == len(member.logprobs) == len(member.versions):
+    if not len(member.ids) == len(member.logprobs) == len(member.versions) == (len(member.nucleus) or len(member.ids)):
         return "misaligned"
-    if not all(map(math.isfinite, [member.reward, *member.logprobs])):
+    if not all(map(math.isfinite, [member.reward, *member.logprobs, *member.nucleus])):
         return "non-finite"
     if min(member.versions) < current_version - max_lag:
         return "stale version"

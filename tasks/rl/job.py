@@ -13,3 +13,4 @@ class RlJob:
     group_size: int
     max_lag: int
     patience: int
+    kl: float = 0.0

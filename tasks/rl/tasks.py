@@ -1,12 +1,13 @@
-"""RL's Prefect tasks."""
-
-from collections.abc import Sequence
+"""RL's Prefect tasks and artifacts."""
 
 from prefect import get_run_logger
 
 from tokenloom.storage.batches import Update
-from tokenloom.storage.runs import Measurement
+from tokenloom.storage.runs import RunFolder
+from tokenloom.tasks.artifacts import Artifacts
 from tokenloom.tasks.policy import stage_task
+from tokenloom.tasks.progress import console
+from tokenloom.tasks.rl.monitor import Report
 from tokenloom.tasks.rl.session import Session
 
 
@@ -30,12 +31,25 @@ def train(session: Session, batch: int) -> Update:
 
 
 @stage_task("held-out-{version}")
-def measure(session: Session, version: int) -> Measurement:
-    measured = session.measure(version)
-    get_run_logger().info("Version %d on %d held-out problems: %s.", version, len(session.held_out), measured.values)
-    return measured
+def measure(session: Session, version: int) -> None:
+    if not (found := session.measure(version)):
+        return
+    get_run_logger().info(line := f"Version {version} passes {found.pass_rate} on {found.problems} held-out problems.")
+    console.print(line, soft_wrap=True)
+    for warning in () if version else found.warnings:
+        get_run_logger().warning(warning)
+        console.print(f"Warning: {warning}", soft_wrap=True)
 
 
 @stage_task("export")
-def export(session: Session, held_out: Sequence[Measurement]) -> None:
-    session.export(held_out)
+def export(session: Session) -> None:
+    session.export()
+
+
+def publish(folder: RunFolder, report: Report) -> None:
+    artifacts = Artifacts(folder, f"version {report.version:,}")
+    for name, picture in report.pictures.items():
+        artifacts.picture(name, picture)
+    for name, rows in report.tables.items():
+        artifacts.table(name, rows)
+    artifacts.page("samples", report.samples)

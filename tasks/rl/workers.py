@@ -1,69 +1,82 @@
-"""The sampler and the trainer. Each lives in a process of its own, and only caches what the store holds."""
+"""The sampler and the trainer. Each rank is a process of its own, and only caches what the store holds."""
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from tokenloom.configs.errors import DamagedError, TokenloomError
-from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.batches import BatchFolder, Trajectory, Update
 from tokenloom.storage.runs import Measurement, Standing
-from tokenloom.tasks.model.devices import choose_device
-from tokenloom.tasks.model.loss import IGNORED
-from tokenloom.tasks.model.sampler import sample
-from tokenloom.tasks.model.samples import Request, Sample
+from tokenloom.tasks.crew import Seat
+from tokenloom.tasks.data.vocabulary import Vocabulary
+from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.devices import choose_device, choose_precision, use_repeatable_kernels
+from tokenloom.tasks.model.sampler import DecoderSampler
+from tokenloom.tasks.model.samples import Request, Sample, Sampler
 from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights, parse_weights
-from tokenloom.tasks.rl.admission import advantages, refusal
+from tokenloom.tasks.rl.admission import refusal
 from tokenloom.tasks.rl.job import RlJob
-from tokenloom.tasks.rl.loss import policy_loss
+from tokenloom.tasks.rl.learner import Learner
 from tokenloom.tasks.rl.publisher import WeightPublisher
-from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.checkpoints import OPTIMIZER, Captured, load_model, load_state
 from tokenloom.tasks.train.optimizers import Optimizers
 from tokenloom.tasks.train.ranks import Ranks
 
-_MICRO_ROWS = 16
+
+def _device(job: RlJob, seat: Seat) -> torch.device:
+    computing = job.learning.computing
+    if computing.deterministic:
+        use_repeatable_kernels()
+    return choose_device(computing.device, computing.threads, seat.number)
 
 
-def _device(job: RlJob) -> torch.device:
-    return choose_device(job.learning.computing.device, job.learning.computing.threads)
+def _model(job: RlJob, version: int, device: torch.device) -> Decoder:
+    """Unless asked, a CPU keeps to fp32, in which sampler and trainer agree closely."""
+    asked = job.learning.computing.precision
+    precision = choose_precision("fp32" if asked == "auto" and device.type == "cpu" else asked, device)
+    return load_model(job.learning, version).place(device, precision)
 
 
-class Sampler:
-    def __init__(self, job: RlJob) -> None:
-        self._job = job
-        self._model = load_model(job.learning, 0).place(_device(job))
-        self._publisher = WeightPublisher(self._model)
+class SamplerRank:
+    def __init__(self, job: RlJob, seat: Seat) -> None:
+        self._job, self._share = job, Ranks(device := _device(job, seat), seat.number, seat.count)
+        model = _model(job, 0, device)
+        self._sampler: Sampler = DecoderSampler(model, Vocabulary(job.learning.files["tokenizer.json"]).decode)
+        self._publisher = WeightPublisher(model)
 
     def sample(self, version: int, requests: Sequence[Request]) -> list[list[Sample]]:
+        """The samples of this rank's share of the requests."""
         if version != self._publisher.version:
             for name, tensor in parse_weights(self._job.learning.folder.read_checkpoint(version, WEIGHTS)).items():
                 self._publisher.stage(version, name, tensor)
-            if self._model.device.type == "cuda":
-                torch.cuda.synchronize(self._model.device)
+            if self._share.device.type == "cuda":
+                torch.cuda.synchronize(self._share.device)
             self._publisher.publish(version)
         with self._publisher.reading():
-            return sample(self._model, requests, self._job.sampling)
+            return self._sampler.sample(requests[self._share.part(len(requests))], self._job.sampling)
 
 
-class Trainer:
-    def __init__(self, job: RlJob) -> None:
-        self._job = job
-        learning, self._ranks = job.learning, Ranks(_device(job))
-        version = learning.folder.newest_step()
+class TrainerRank:
+    """Every rank holds the whole model and takes the same step. The first writes to the store."""
+
+    def __init__(self, job: RlJob, seat: Seat) -> None:
+        self._job, self._folder = job, job.learning.folder
+        ranks = Ranks.meet(_device(job, seat), seat)
+        version = ranks.on_first(self._folder.newest_step)
         try:
-            self._standing = learning.folder.checkpoint(version).standing if version else Standing()
-            self._model = load_model(learning, version).place(self._ranks.device)
-            self._optimizers = Optimizers(self._model, learning.optimizing, self._ranks)
-            load_state(learning, version, self._optimizers, self._ranks.device)
+            self._standing = self._folder.checkpoint(version).standing if version else Standing()
+            model = _model(job, version, ranks.device)
+            optimizers = Optimizers(model, job.learning.optimizing, ranks)
+            load_state(job.learning, version, optimizers, ranks.device)
         except DamagedError as error:  # earlier versions keep no optimizer state to go on from
             raise DamagedError(f"{error} Restore it, or use `tokenloom run` with --restart rl.") from None
+        self.learner = Learner(job, model, _model(job, 0, ranks.device) if job.kl else None, optimizers, ranks)
+        ranks.gather(None)  # the first must not trim a version that another is still reading
 
     def train(self, batch: int) -> None:
         """Make version `batch + 1`, unless an earlier try has."""
@@ -73,76 +86,71 @@ class Trainer:
         assert before.step == batch, f"asked to train batch {batch} on version {before.step}"
         if before.batches_without_advantage >= job.patience:
             raise TokenloomError(self._out_of_patience())
-        folder = BatchFolder.training(job.learning.folder, batch)
+        folder = BatchFolder.training(self._folder, batch)
         groups = folder.scored_groups()
         refusals = {number: refusal(group, batch, job.max_lag, job.group_size) for number, group in groups.items()}
         admitted = [group for number, group in groups.items() if refusals[number] is None]
-        loss = self.update(admitted)
-        tokens = sum(len(member.ids) for group in admitted for member in group)
-        reward = statistics.mean(member.reward or 0.0 for group in groups.values() for member in group)
-        folder.write_update(refusals, Update(reward, len(admitted), tokens, loss))
+        figures = self.learner.update(admitted)
+        if not all(map(math.isfinite, figures.values())):
+            raise TokenloomError(
+                f"The loss or its gradient is not finite at batch {batch} of rl. No checkpoint holds that batch. "
+                "Lower rl.learning_rate, and run with --restart rl."
+            )
+        trained = [member for group in admitted for member in group]
+        update = Update(
+            reward=statistics.mean(member.reward or 0.0 for group in groups.values() for member in group),
+            admitted_groups=len(admitted),
+            trained_tokens=sum(len(member.ids) for member in trained),
+            loss=figures.pop("loss", None),
+            figures=_sample_figures(trained, batch) | figures,
+            refusals=dict(Counter(filter(None, refusals.values()))),
+        )
         self._standing = Standing(
             step=batch + 1,
-            tokens={"samples": before.tokens.get("samples", 0) + tokens},
-            batches_without_advantage=before.batches_without_advantage + 1 if loss is None else 0,
+            tokens={"samples": before.tokens.get("samples", 0) + update.trained_tokens},
+            batches_without_advantage=before.batches_without_advantage + 1 if update.loss is None else 0,
         )
-        files = Captured.of(self._model, self._optimizers, self._ranks).files()
-        job.learning.folder.write_checkpoint(self._standing, files, keep=max(2, job.max_lag + 1))
-        if batch:
-            job.learning.folder.trim_checkpoint(batch, OPTIMIZER)
+        if self.learner.ranks.first:
+            weights = self._folder.checkpoint(batch).files[WEIGHTS].sha256 if batch else None
+            folder.write_update(refusals, replace(update, weights_before=weights))
+            self._commit()
 
-    def update(self, groups: Sequence[Sequence[Trajectory]]) -> float | None:
-        """One step on the loss averaged over the groups' tokens. Without any advantage there is none."""
-        weighted = [
-            (member, advantage)
-            for group in groups
-            for member, advantage in zip(group, advantages([member.reward or 0.0 for member in group]), strict=True)
-        ]
-        tokens = sum(len(member.ids) for member, _ in weighted)
-        if not (useful := [(member, advantage) for member, advantage in weighted if advantage]):
-            return None
-        total = torch.zeros((), device=self._ranks.device)
-        for loss in self._losses(useful):
-            (loss / tokens).backward()
-            total += loss.detach() / tokens
-        if not math.isfinite(total + self._optimizers.step(self._job.learning.optimizing.learning_rate)):
-            raise TokenloomError(
-                f"The loss or its gradient is not finite at batch {self._standing.step} of rl. No checkpoint holds "
-                "that batch. Lower rl.learning_rate, and run with --restart rl."
-            )
-        return float(total)
-
-    def _losses(self, weighted: Sequence[tuple[Trajectory, float]]) -> Iterator[Tensor]:
-        members = [member for member, _ in weighted]
-        rows = Ragged.of([np.array([*member.prompt_ids, *member.ids], np.int32) for member in members])
-        sampled = np.concatenate(
-            [np.arange(len(row.prompt_ids) + len(row.ids)) >= len(row.prompt_ids) for row in members]
-        )
-        batch = Batch.of(rows, self._job.learning.end_of_text, sampled)
-        behaviour = np.zeros(batch.supervised.shape, np.float32)
-        behaviour[batch.supervised] = np.concatenate([member.logprobs for member in members])
-        advantage = np.array([[advantage] for _, advantage in weighted], np.float32)
-        targets = np.where(batch.supervised, batch.ids[:, 1:], IGNORED).astype(np.int64)
-        arrays = (batch.ids[:, :-1], batch.positions, targets, behaviour, advantage)
-        at_once = self._job.learning.computing.micro_rows or _MICRO_ROWS
-        parts = (torch.tensor(array, device=self._ranks.device).split(at_once) for array in arrays)
-        for ids, positions, wanted, then, weights in zip(*parts, strict=True):
-            current = self._model.log_probs(ids, positions, wanted, self._job.sampling.temperature)
-            yield policy_loss(current, then, weights).sum()
+    def _commit(self) -> None:
+        learner = self.learner
+        files = Captured.of(learner.model, learner.optimizers, learner.ranks).files()
+        self._folder.write_checkpoint(self._standing, files, keep=max(2, self._job.max_lag + 1))
+        for older in self._folder.checkpoint_steps()[:-1]:
+            self._folder.trim_checkpoint(older, OPTIMIZER)
 
     def export(self, held_out: Sequence[Measurement]) -> None:
-        learning, weights = self._job.learning, dump_weights(self._model.state_dict())
-        learning.folder.write_model(
-            replace(self._standing, held_out=tuple(held_out)), learning.files | {WEIGHTS: weights}
-        )
+        if self.learner.ranks.first:
+            files = self._job.learning.files | {WEIGHTS: dump_weights(self.learner.model.state_dict())}
+            self._folder.write_model(replace(self._standing, held_out=tuple(held_out)), files)
 
     def _out_of_patience(self) -> str:
         standing = self._standing
-        last = BatchFolder.training(self._job.learning.folder, standing.step - 1).update()
+        last = BatchFolder.training(self._folder, standing.step - 1).update()
         assert last
-        return (
-            f"RL stopped after {standing.batches_without_advantage} batches in a row with nothing to learn from: in "
-            f"each group all samples had the same reward (the last batch's mean is {last.reward:.2f}). Near 0 the "
-            "problems are too hard for this model, and near 1 too easy. Raise rl.patience to go on, set "
-            f"rl.batches={standing.step} to keep this model, or change the problems and run with --restart rl."
+        cause = (
+            f"in each group all samples had the same reward (the last batch's mean is {last.reward:.2f}). Near 0 the "
+            "problems are too hard for this model, and near 1 too easy"
+            if last.admitted_groups
+            else f"every group of the last batch was refused ({', '.join(last.refusals)})"
         )
+        return (
+            f"RL stopped after {standing.batches_without_advantage} batches in a row with nothing to learn from: "
+            f"{cause}. Raise rl.patience to go on, set rl.batches={standing.step} to keep this model, or change the "
+            "problems and run with --restart rl."
+        )
+
+
+def _sample_figures(members: Sequence[Trajectory], version: int) -> dict[str, float]:
+    """The mean of minus a drawn token's log-probability estimates the entropy of what it was drawn from."""
+    if not members:
+        return {}
+    return {
+        "lag": version - statistics.fmean(each for member in members for each in member.versions),
+        "entropy": -statistics.fmean(each for member in members for each in member.logprobs),
+        "length": statistics.fmean(len(member.ids) for member in members),
+        "cut_off": statistics.fmean(member.finish == "length" for member in members),
+    }

@@ -1,6 +1,5 @@
 """One training step over all ranks. Nothing in a step waits for the device, and nothing here touches the store."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from tokenloom.configs.errors import TokenloomError
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
 from tokenloom.tasks.model.attention import fast_attention_error
 from tokenloom.tasks.model.decoder import Decoder
-from tokenloom.tasks.model.devices import choose_precision, has_fast_bf16
+from tokenloom.tasks.model.devices import choose_precision, has_fast_bf16, use_repeatable_kernels
 from tokenloom.tasks.model.loss import IGNORED, ChunkLoss, chunk_loss, summed_loss
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.optimizers import Optimizers
@@ -112,8 +111,7 @@ class Engine:
         self, model: Decoder, ranks: Ranks, extent: Extent, optimizing: Optimizing, computing: Computing
     ) -> None:
         if computing.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
+            use_repeatable_kernels()
         device = ranks.device
         self.model = model.place(device, choose_precision(computing.precision, device))
         self.ranks, self._extent, self._steps_taken = ranks, extent, 0

@@ -8,13 +8,11 @@ from typing import Any
 from tokenloom.storage.metrics import Metrics, read_metrics
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import RunFolder
-from tokenloom.tasks.progress import Bar, console, progress, short
+from tokenloom.tasks.progress import Bar, Pace, console, progress, short
 from tokenloom.tasks.train.curves import event_file, plot
 
 Publish = Callable[[bytes, Mapping[str, float]], None]
 """Takes the plot, and the newest value of each figure."""
-
-_QUIET_SECONDS = (30, 300)
 
 
 class Monitor(ExitStack):
@@ -27,7 +25,7 @@ class Monitor(ExitStack):
         self._bar: Bar | None = None
         self._wandb: Any = None
         self._published_steps = 0
-        self._started = self._published = time.monotonic()
+        self._pace = Pace()
 
     def add(self, metrics: Metrics) -> None:
         bar = self._bar or self._begin(metrics.step)
@@ -36,10 +34,7 @@ class Monitor(ExitStack):
             bar.advance(note=note_of(metrics.values))
         if self._wandb:
             self._wandb.log(metrics.values | {"step": metrics.step})
-        # A long run is published less often, but always when the held-out loss is new.
-        now, (least, most) = time.monotonic(), _QUIET_SECONDS
-        quiet = now - self._published > min(most, max(least, (now - self._started) / 10))
-        if metrics.step and (quiet or metrics.step == self._steps or held_out_text(metrics.values)):
+        if metrics.step and (self._pace.is_due() or metrics.step == self._steps or held_out_text(metrics.values)):
             self._refresh()
 
     def _begin(self, step: int) -> Bar:
@@ -58,7 +53,8 @@ class Monitor(ExitStack):
         """A picture that cannot be stored now is no reason to stop training."""
         if not self._publish or not (fresh := self._history[self._published_steps :]):
             return
-        folder, self._published = self._folder, time.monotonic()
+        folder = self._folder
+        self._pace.reset()
         try:
             # Objects cannot be appended to, and TensorBoard reads a folder's files in the order of their names.
             name = f"tensorboard/events.out.tfevents.{time.time():.0f}.{fresh[0].step:08d}"

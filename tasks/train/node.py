@@ -19,6 +19,7 @@ from tokenloom.tasks.model.devices import default_ranks
 from tokenloom.tasks.processes import ChildFailed, explained
 from tokenloom.tasks.train.launch import Notice
 from tokenloom.tasks.train.loop import train
+from tokenloom.tasks.train.ranks import keep_to_loopback
 from tokenloom.tasks.train.settings import STOP_SECONDS, Placement
 
 
@@ -46,8 +47,7 @@ def _torchrun(address: str, placement: Placement, ranks: int) -> None:
     host, _, port = (placement.rendezvous or "127.0.0.1:0").rpartition(":")
     try:
         if ipaddress.ip_address(socket.gethostbyname(host)).is_loopback:
-            for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            keep_to_loopback()
         store = None if placement.node_rank else _host_rendezvous(host, int(port))
     except (OSError, OverflowError) as error:
         raise RecipeError(

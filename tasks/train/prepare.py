@@ -1,6 +1,6 @@
 """Turns a recipe's blocks into the plain jobs that the training processes take."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from tokenloom.configs.schema import Recipe
@@ -25,7 +25,7 @@ def settings_of(kind: type[T], block: StageBlock) -> T:
     return kind(**{field.name: getattr(block, field.name) for field in fields(kind) if hasattr(block, field.name)})
 
 
-def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | None = None) -> Learning:
+def learning_of(recipe: Recipe, stage: str, prompter: Prompter) -> Learning:
     block: StageBlock = getattr(recipe, stage)
     shape, end_of_text = shape_of(recipe, stage, prompter.vocabulary.size), prompter.vocabulary.controls.end_of_text
     return Learning(
@@ -36,7 +36,7 @@ def learning_of(recipe: Recipe, stage: str, prompter: Prompter, threads: int | N
         end_of_text=end_of_text,
         files={"config.json": shape.to_config(end_of_text), **tokenizer_files(prompter)},
         optimizing=settings_of(Optimizing, block),
-        computing=replace(settings_of(Computing, block), threads=block.threads or threads),
+        computing=settings_of(Computing, block),
     )
 
 

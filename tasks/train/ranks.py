@@ -1,6 +1,7 @@
 """The processes that train one model together, and what they exchange. One process alone exchanges nothing."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloom.configs.errors import TokenloomError
+from tokenloom.tasks.crew import Seat
 from tokenloom.tasks.model.devices import choose_device
 from tokenloom.tasks.processes import cores
 
@@ -37,9 +39,16 @@ class Ranks:
         here = int(os.environ["LOCAL_WORLD_SIZE"])
         chosen = choose_device(device, threads or max(1, cores() // here), int(os.environ["LOCAL_RANK"]))
         if not dist.is_initialized():
-            gpu = chosen.type == "cuda"
-            dist.init_process_group("nccl" if gpu else "gloo", timeout=_PATIENCE, device_id=chosen if gpu else None)
+            _connect(chosen)
         return cls(chosen, dist.get_rank(), dist.get_world_size(), here)
+
+    @classmethod
+    def meet(cls, device: torch.device, seat: Seat) -> "Ranks":
+        """Join the other processes of a crew."""
+        if seat.count > 1:
+            keep_to_loopback()
+            _connect(device, store=dist.FileStore(seat.meeting, seat.count), rank=seat.number, world_size=seat.count)  # type: ignore[attr-defined]
+        return cls(device, seat.number, seat.count, seat.count)
 
     @property
     def first(self) -> bool:
@@ -80,6 +89,16 @@ class Ranks:
         whole = F.pad(stack, (0, 0, 0, 0, 0, -len(stack) % self.count))
         dist.all_gather(list(whole.chunk(self.count)), work(whole[self.part(len(whole))]).contiguous())
         return whole[: len(stack)]
+
+
+def _connect(device: torch.device, **where: Any) -> None:
+    gpu = device.type == "cuda"
+    dist.init_process_group("nccl" if gpu else "gloo", timeout=_PATIENCE, device_id=device if gpu else None, **where)
+
+
+def keep_to_loopback() -> None:
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def whole(tensor: Tensor) -> Tensor:

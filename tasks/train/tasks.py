@@ -1,18 +1,16 @@
 """The Prefect tasks of pretraining and SFT."""
 
-import base64
 import logging
-import re
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 
 from prefect import get_run_logger
-from prefect.artifacts import create_image_artifact, create_table_artifact
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import SupervisedBlock
 from tokenloom.storage.runs import RunFolder
+from tokenloom.tasks.artifacts import Artifacts
 from tokenloom.tasks.policy import stage_task
 from tokenloom.tasks.progress import console
 from tokenloom.tasks.train.job import TrainJob
@@ -47,8 +45,6 @@ def train(block: SupervisedBlock, ranks: Launch, job: TrainJob) -> None:
 
 
 def _publish(folder: RunFolder, plot: bytes, newest: Mapping[str, float]) -> None:
-    name = folder.folder.removeprefix("runs/")
-    key, when = re.sub("[^a-z0-9]+", "-", name.lower()), f"{name} at step {newest['step']:,}"
-    create_image_artifact(f"data:image/png;base64,{base64.b64encode(plot).decode()}", f"{key}-curves", when)
-    rows = [{"figure": figure, "value": round(value, 6)} for figure, value in newest.items()]
-    create_table_artifact(rows, f"{key}-figures", when)
+    artifacts = Artifacts(folder, f"step {newest['step']:,}")
+    artifacts.picture("curves", plot)
+    artifacts.table("figures", [{"figure": figure, "value": round(value, 6)} for figure, value in newest.items()])

@@ -1,15 +1,15 @@
 import math
-import threading
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tokenloom import PublishRefused, Trajectory, WeightPublisher, group_admissible
-from tokenloom.tasks.data.modes import Problem
+from tokenloom import Trajectory, group_admissible
+from tokenloom.tasks.rates import pass_rate
 from tokenloom.tasks.rl.admission import advantages, refusal
-from tokenloom.tasks.rl.loss import policy_loss
-from tokenloom.tasks.rl.problems import batch_problems, program_of
+from tokenloom.tasks.rl.loss import kl_loss, policy_loss
+from tokenloom.tasks.rl.problems import batch_problems
 
 GROUP = [Trajectory(7, number, (4, 5), (-0.1, -0.2), (3, 5), "length", 0.0) for number in range(2)]
 
@@ -28,6 +28,8 @@ def test_a_group_of_wrong_answers_at_the_edges_of_the_lag_is_admitted():
         ({"reward": None}, "incomplete"),
         ({"ids": (), "logprobs": (), "versions": ()}, "empty"),
         ({"versions": (5,)}, "misaligned"),
+        ({"nucleus": (0.0,)}, "misaligned"),
+        ({"nucleus": (0.0, math.nan)}, "non-finite"),
         ({"logprobs": (-0.1, -math.inf)}, "non-finite"),
         ({"reward": math.nan}, "non-finite"),
         ({"versions": (2, 5)}, "stale version"),
@@ -60,60 +62,26 @@ def test_batches_pose_every_problem_once_an_epoch():
     assert posed[:10] != posed[10:]
 
 
-def test_a_sample_stands_for_its_fenced_code_or_continues_the_opening():
-    plain, opened = Problem("a", "", "", None), Problem("b", "", 'import re\ndef f():\n    """Doc."""\n', None)
-    assert program_of(plain, "Here:\n```python\nx = 1\n```\nDone.\n```\ny\n```", chat=True) == "x = 1\n"
-    assert program_of(plain, "```\nx = 1", chat=True) == program_of(plain, "x = 1", chat=True) == "x = 1"
-    assert program_of(opened, "    return 1", chat=False) == opened.opening + "    return 1"
-    assert program_of(opened, "def f(): return 1", chat=True) == opened.opening + "def f(): return 1"
+def test_over_sampled_tokens_the_kl_term_has_the_gradient_of_the_true_kl():
+    logits = torch.tensor([0.3, -0.5, 0.1], requires_grad=True)
+    current, starting, older = logits.log_softmax(0), torch.tensor([0.1, 0.6, 0.3]).log(), torch.tensor([0.4, 0.3, 0.3])
+    (ours,) = torch.autograd.grad((older * kl_loss(current, older.log(), starting)).sum(), logits, retain_graph=True)
+    (true,) = torch.autograd.grad((current.exp() * (current - starting)).sum(), logits)
+    torch.testing.assert_close(ours, true)
 
 
-@pytest.fixture
-def model():
-    model = torch.nn.Linear(2, 2)
-    for weight in model.parameters():
-        torch.nn.init.zeros_(weight)
-    return model
+def test_the_interval_is_wilsons_and_agreeing_samples_count_as_one():
+    assert pass_rate([[False]] * 10) == pytest.approx((0, 0, 0.2775), abs=1e-4)
+    assert pass_rate([[True] * 8] * 5 + [[False] * 8] * 5) == pytest.approx((0.5, 0.2366, 0.7634), abs=1e-4)
 
 
-def stage(publisher, model, version, names=("weight", "bias")):
-    for name in names:
-        tensor = torch.full_like(getattr(model, name), version)
-        publisher.stage(version, name, tensor)
-        tensor.fill_(-1)  # the trainer goes on
+@pytest.mark.parametrize("spread", [0.2, 20])
+def test_the_interval_covers_the_true_rate_whether_or_not_problems_differ(spread):
+    draw = random.Random(0)
 
+    def problem():
+        chance = draw.betavariate(spread, 2 * spread)
+        return [draw.random() < chance for _ in range(8)]
 
-def values(model):
-    return {value for weight in model.parameters() for value in weight.flatten().tolist()}
-
-
-def test_a_refusal_leaves_the_old_version_whole(model):
-    arrived = threading.Event()
-    publisher = WeightPublisher(model, copy=lambda tensor, _: (tensor.clone(), arrived.is_set))
-
-    def refused(cause):
-        with pytest.raises(PublishRefused, match=cause):
-            publisher.publish(1)
-        assert (publisher.version, model.version, values(model)) == (0, 0, {0})
-
-    stage(publisher, model, 1, ["weight"])
-    refused("lacks 1 tensors")
-    stage(publisher, model, 1, ["bias"])
-    refused("still copying")
-    arrived.set()
-    with publisher.reading():
-        refused("still in use")
-    publisher.publish(1)
-    assert (publisher.version, model.version, values(model)) == (1, 1, {1})
-
-
-def test_versions_only_rise_and_tensors_must_fit(model):
-    publisher = WeightPublisher(model)
-    stage(publisher, model, 1)
-    stage(publisher, model, 2)
-    publisher.publish(2)
-    with pytest.raises(PublishRefused, match="only rise"):
-        publisher.publish(1)
-    with pytest.raises(PublishRefused, match="no tensor bias of shape"):
-        publisher.stage(3, "bias", torch.zeros(1))
-    assert values(model) == {2}
+    rates = [pass_rate([problem() for _ in range(40)]) for _ in range(400)]
+    assert 0.92 < sum(each.low <= 1 / 3 <= each.high for each in rates) / 400 < 0.985

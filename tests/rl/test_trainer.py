@@ -1,18 +1,22 @@
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
-from support import build_mixture, project
+from support import build_mixture, is_alive, project
 
 from tokenloom import TokenloomError, Trajectory
 from tokenloom.storage.batches import BatchFolder, Score
-from tokenloom.storage.records import read_table
+from tokenloom.storage.records import read_table, write_table
+from tokenloom.tasks.crew import Crew, Seat
 from tokenloom.tasks.data.tokenizer_files import read_prompter
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.weights import read_decoder
+from tokenloom.tasks.processes import ChildFailed
+from tokenloom.tasks.rl.audit import groups_behind
 from tokenloom.tasks.rl.job import RlJob
-from tokenloom.tasks.rl.workers import Sampler, Trainer
+from tokenloom.tasks.rl.workers import SamplerRank, TrainerRank
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import learning_of, pretrain_job
 
@@ -35,15 +39,54 @@ def job(home, tmp_path):
     return RlJob(learning, Sampling(6, 0.6, ()), group_size=2, max_lag=1, patience=2)
 
 
+def trainer_of(job):
+    return TrainerRank(job, Seat())
+
+
+def changed(job, **computing):
+    return replace(job, learning=replace(job.learning, computing=replace(job.learning.computing, **computing)))
+
+
+def gradient(job, groups):
+    learner = trainer_of(job).learner
+    learner.accumulate(groups)
+    return torch.cat([weight.grad.flatten() for weight in learner.model.parameters()])
+
+
+def log_probs(model, member, temperature=0.6):
+    """From a plain forward pass over this sample alone."""
+    ids = torch.tensor([[*member.prompt_ids, *member.ids]])
+    logits = model.logits(model(ids, torch.arange(ids.size(1))[None]))[0, len(member.prompt_ids) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(member.ids)), member.ids]
+
+
 def group_of(samples, rewards, number=0):
     return [
-        Trajectory(number, at, each.ids, each.logprobs, [each.version] * len(each.ids), "length", reward, "p", PROMPT)
+        Trajectory(
+            number,
+            at,
+            each.ids,
+            each.logprobs,
+            [each.version] * len(each.ids),
+            "length",
+            reward,
+            "p",
+            PROMPT,
+            "",
+            each.nucleus,
+        )
         for at, (each, reward) in enumerate(zip(samples, rewards, strict=True))
     ]
 
 
-def sampled(job, rewards=(1.0, 0.0), version=0):
-    return group_of(Sampler(job).sample(version, [Request(PROMPT, (1, 2))])[0], rewards)
+def sampled(job, rewards=(1.0, 0.0), version=0, number=0):
+    seeds = tuple(range(100 * number + 1, 100 * number + 1 + len(rewards)))
+    return group_of(SamplerRank(job, Seat()).sample(version, [Request(PROMPT, seeds)])[0], rewards, number)
+
+
+def cut(member, tokens):
+    names = ("ids", "logprobs", "versions", "nucleus")
+    return replace(member, **{name: getattr(member, name)[:tokens] for name in names})
 
 
 def store_batch(job, batch, *groups):
@@ -53,25 +96,139 @@ def store_batch(job, batch, *groups):
     return folder
 
 
-def test_the_ratio_is_one_without_lag_at_any_temperature_and_otherwise_comes_from_the_stored_values(job):
-    good, bad = group = sampled(job)
-    on_policy = -(0.5 * sum(good.logprobs) - 0.5 * sum(bad.logprobs)) / 12
-    assert Trainer(job).update([group]) == pytest.approx(on_policy, abs=1e-5)
-    lagged = [replace(each, logprobs=[value - 5 for value in each.logprobs]) for each in group]
-    assert Trainer(job).update([lagged]) == pytest.approx(2 * on_policy, abs=1e-5)
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (0.6, 0.9), (1.7, 0.3)])
+def test_without_lag_the_ratio_is_one_at_any_temperature_and_top_p(job, temperature, top_p):
+    job = replace(job, sampling=Sampling(6, temperature, (), top_p))
+    group = store_batch(job, 0, sampled(job)).scored_groups()[0]
+    assert (min(group[0].nucleus) < -0.01) == (top_p < 1)
+    figures = trainer_of(job).learner.update([group])
+    assert (figures["ratio"], figures["clipped"]) == (pytest.approx(1, abs=1e-5), 0)
+
+
+def test_with_lag_the_ratio_comes_from_the_stored_log_probabilities(job):
+    store_batch(job, 0, sampled(job))
+    good, bad = lagged = sampled(job, number=1)
+    # No weights would give these values again, so a trainer that recomputed them would find other ratios.
+    lagged = [replace(good, logprobs=[each - 3 for each in good.logprobs]), bad]
+    folder, trainer = store_batch(job, 1, lagged), trainer_of(job)
+    trainer.train(0)
+    with torch.no_grad():
+        now = torch.stack([log_probs(trainer.learner.model, each) for each in lagged])
+    ratio = (now - torch.tensor([each.logprobs for each in lagged])).exp().clamp(max=2)
+    trainer.train(1)
+    update = folder.update()
+    assert update.loss == pytest.approx(-(ratio * now * torch.tensor([[0.5], [-0.5]])).mean().item(), abs=1e-4)
+    assert update.figures["ratio"] == pytest.approx(ratio.mean().item(), abs=1e-4)
+    assert 0 < update.figures["clipped"] == (ratio == 2).sum().item() / 12 < 1
+    assert update.figures["lag"] == 1
+    assert update.weights_before == job.learning.folder.checkpoint(1).files["model.safetensors"].sha256
+
+
+@pytest.mark.parametrize("micro_rows", [None, 1, 3])
+def test_the_gradient_is_that_of_each_sample_alone_however_they_are_batched(job, micro_rows):
+    job = replace(job, sampling=Sampling(30, 0.6, ()))
+    long, short, other = sampled(job, (1.0, 0.0, 0.5))
+    even = sampled(job, (0.2, 0.2), number=1)
+    members = [long, cut(short, 2), other, replace(cut(long, 9), reward=0.0), long]
+    model = trainer_of(job).learner.model
+    loss = sum(-(each.reward - 0.5) * log_probs(model, each).sum() for each in members) / (30 + 2 + 30 + 9 + 30 + 60)
+    plain = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(
+        gradient(changed(job, micro_rows=micro_rows), [members, even]), plain, atol=1e-5, rtol=1e-3
+    )
+
+
+def test_a_split_that_the_tokenizer_would_not_make_is_trained_as_sampled(job):
+    vocabulary = read_prompter(job.learning.start).vocabulary
+    letters = [vocabulary.entries[letter] for letter in "return"]
+    assert vocabulary.encode(["return"]).values.tolist() != letters
+    good, bad = sampled(job)
+    model, spelled = trainer_of(job).learner.model, replace(good, ids=letters, text="return")
+    spelled = replace(spelled, logprobs=log_probs(model, spelled).tolist())
+    folder = store_batch(job, 0, [spelled, bad])
+    trainer_of(job).train(0)
+    assert folder.update().trained_tokens == 12
+    assert folder.update().loss == pytest.approx(-(sum(spelled.logprobs) - sum(bad.logprobs)) / 24, abs=1e-4)
+
+
+def test_the_id_that_stops_a_sample_is_trained_even_if_it_is_end_of_text(job):
+    good, bad = sampled(job)
+    learner = trainer_of(job).learner
+    ended = replace(cut(good, 1), ids=[job.learning.end_of_text], finish="stop")
+    ended = replace(ended, logprobs=log_probs(learner.model, ended).tolist())
+    learner.update([[ended, replace(bad, reward=0.5), replace(cut(bad, 1), reward=0.0)]])
+    assert log_probs(learner.model, ended).item() > ended.logprobs[0] + 0.1
+
+
+def test_the_kl_term_holds_the_model_near_the_starting_one_also_after_a_restart(job):
+    def distance(kl):
+        folder = replace(job.learning.folder, folder=f"{job.learning.folder.folder}-{kl}")
+        optimizing = replace(job.learning.optimizing, learning_rate=1e-3)
+        held = replace(job, kl=kl, learning=replace(job.learning, folder=folder, optimizing=optimizing))
+        for batch in range(12):
+            store_batch(held, batch, sampled(held, version=batch))
+            trainer_of(held).train(batch)
+        return [BatchFolder.training(folder, batch).update().figures["kl"] for batch in range(12)]
+
+    loose, tight = distance(1e-9), distance(100)
+    assert loose[0] == tight[0] == 0
+    assert 0 < sum(tight[6:]) < sum(loose[6:]) / 4
+
+
+def test_three_ranks_take_the_step_of_one_and_a_killed_rank_is_started_again(job):
+    job = changed(job, micro_rows=2, threads=1)
+    groups = [sampled(job, number=number) for number in range(2)]  # two passes, so one rank has none
+    folders = [store_batch(job, batch, *groups) for batch in range(2)]
+    alone = trainer_of(job).learner
+    expected = [alone.update(groups) for _ in folders]
+    others = set(psutil.Process().children())
+    with Crew("trainer", 3, "tokenloom.tasks.rl.workers:TrainerRank", job) as crew:
+        crew.call("train", 0)
+        ranks = sorted(set(psutil.Process().children()) - others, key=lambda each: each.pid)
+        ranks[1].kill()
+        with pytest.raises(ChildFailed):
+            crew.call("train", 1)
+        assert len(ranks) == 3 and not any(map(is_alive, ranks))
+        crew.call("train", 1)
+        crew.call("export", [])
+    for folder, figures in zip(folders, expected, strict=True):
+        assert folder.update().loss == pytest.approx(figures["loss"], rel=1e-4)
+        assert folder.update().figures["grad_norm"] == pytest.approx(figures["grad_norm"], rel=1e-4)
+    torch.testing.assert_close(
+        read_decoder(job.learning.folder).state_dict(), alone.model.state_dict(), atol=1e-3, rtol=0
+    )
+
+
+def test_sampler_ranks_divide_the_requests_and_draw_what_one_would(job):
+    requests = [Request((*PROMPT, 30 + number), (number, 9 + number)) for number in range(2)]
+    shares = [SamplerRank(job, Seat(number, 3)).sample(0, requests) for number in range(3)]
+    assert list(map(len, shares)) == [0, 1, 1]
+    assert [each.ids for share in shares for group in share for each in group] == [
+        each.ids for group in SamplerRank(job, Seat()).sample(0, requests) for each in group
+    ]
+
+
+def test_a_batch_stored_without_the_nucleus_and_the_figures_opens_and_trains(job):
+    folder, run = store_batch(job, 0, sampled(job)), job.learning.folder
+    key = run.key("batches/batch-00000/trajectories.parquet")
+    write_table(run.store, key, read_table(run.store, key).drop_columns("nucleus"))
+    trainer_of(job).train(0)
+    assert folder.update().figures["ratio"] == pytest.approx(1, abs=1e-5)
+    old = b'{"format": 1, "reward": 0.5, "admitted_groups": 1, "trained_tokens": 12, "loss": 0.1}'
+    run.store.write(run.key("batches/batch-00000/update.json"), old)
+    assert (folder.update().loss, folder.update().figures) == (0.1, {})
 
 
 def test_an_update_favours_the_rewarded_sample_and_is_published_to_the_sampler(job):
     good, bad = group = sampled(job)
     store_batch(job, 0, group)
-    trainer = Trainer(job)
+    trainer = trainer_of(job)
     trainer.train(0)
     trainer.export([])
     model = read_decoder(job.learning.folder)
 
     def log_prob(member):
-        ids = torch.tensor([[*PROMPT, *member.ids]])
-        return model.log_probs(ids[:, :-1], torch.arange(8)[None], ids[:, 1:], 0.6)[0, 2:].sum().item()
+        return log_probs(model, member).sum().item()
 
     assert log_prob(good) > sum(good.logprobs)
     assert log_prob(bad) < sum(bad.logprobs)
@@ -80,26 +237,40 @@ def test_an_update_favours_the_rewarded_sample_and_is_published_to_the_sampler(j
     assert log_prob(fresh) == pytest.approx(sum(fresh.logprobs), abs=1e-3)
 
 
-def test_a_refused_group_is_recorded_and_leaves_the_loss_alone(job):
+def test_a_refused_group_is_recorded_and_leaves_the_update_alone(job):
     group = sampled(job)
-    alone = Trainer(job).update([group])
+    alone = trainer_of(job).learner.update([group])["loss"]
     folder = store_batch(job, 0, group, [replace(each, group_id=1, versions=[9] * 6) for each in group])
-    Trainer(job).train(0)
+    trainer_of(job).train(0)
     assert (folder.update().loss, folder.update().admitted_groups) == (pytest.approx(alone), 1)
     verdicts = read_table(job.learning.start.store, job.learning.folder.key("batches/batch-00000/admission.parquet"))
     assert verdicts.to_pydict() == {"group_id": [0, 1], "refusal": [None, "future version"]}
+    assert folder.update().refusals == {"future version": 1}
+    assert [(each.refusal, [member.advantage for member in each.members]) for each in groups_behind(folder, str)] == [
+        (None, [0.5, -0.5]),
+        ("future version", [None, None]),
+    ]
+    without = replace(
+        job,
+        learning=replace(
+            job.learning, folder=replace(job.learning.folder, folder=f"{job.learning.folder.folder}-alone")
+        ),
+    )
+    store_batch(without, 0, group)
+    trainer_of(without).train(0)
+    assert without.learning.folder.checkpoint(1) == job.learning.folder.checkpoint(1)
 
 
 def test_a_retry_never_updates_twice(job):
     store_batch(job, 0, sampled(job))
-    Trainer(job).train(0)
+    trainer_of(job).train(0)
     before = job.learning.folder.checkpoint(1)
-    Trainer(job).train(0)
+    trainer_of(job).train(0)
     assert (job.learning.folder.checkpoint_steps(), job.learning.folder.checkpoint(1)) == ([1], before)
 
 
 def test_batches_without_advantage_keep_the_weights_and_then_stop_the_run(job):
-    trainer, folder = Trainer(job), job.learning.folder
+    trainer, folder = trainer_of(job), job.learning.folder
     for batch in range(3):
         store_batch(job, batch, sampled(job, (0.0, 0.0), max(0, batch - 1)))
         if batch < 2:
@@ -115,7 +286,7 @@ def test_batches_without_advantage_keep_the_weights_and_then_stop_the_run(job):
 
 def test_a_damaged_version_is_named_with_its_remedy(job):
     store_batch(job, 0, sampled(job))
-    Trainer(job).train(0)
+    trainer_of(job).train(0)
     job.learning.folder.store.write(job.learning.folder.checkpoint_key(1, "optimizer.safetensors"), b"torn")
     with pytest.raises(TokenloomError, match=r"optimizer.safetensors does not match.*--restart rl"):
-        Trainer(job)
+        trainer_of(job)

@@ -1,8 +1,8 @@
 """A training stage's part of the summary."""
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.reports.rl import print_outcome
 from tokenloom.reports.text import print_table
-from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.examples import read_prepared
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.progress import short
@@ -15,24 +15,14 @@ def print_training(recipe: Recipe, stage: str) -> None:
     print(f"\n{title}: {standing.step:,} {steps} on {short(sum(standing.tokens.values()))} tokens")
     before, after = standing.held_out[0].values, standing.held_out[-1].values
     if stage == "rl":
-        rows = [(f"held-out {name}", f"{before[name]:.1%}", f"{after[name]:.1%}") for name in after]
-        updates = [BatchFolder.training(folder, batch).update() for batch in (0, standing.step - 1)]
-        rows.append(("reward, first and last batch", *(f"{each.reward:.2f}" if each else "" for each in updates)))  # type: ignore[arg-type]
-    else:
+        print_outcome(folder, standing)
+    elif after:
         rows = [(f"held-out loss, {name}", f"{before[name]:.3f}", f"{after[name]:.3f}") for name in after]
         first, last = standing.held_out[0].bits_per_byte, standing.held_out[-1].bits_per_byte
         rows += [(f"bits per byte, {name}", f"{first[name]:.3f}", f"{last[name]:.3f}") for name in last]
-    if rows:
         print_table([("", "before", "after"), *rows])
     if not after:
         print("  Nothing was held out to measure. Raise `holdout`, or add data.")
-    if counts := read_problem_counts(folder):
-        print(f"  {counts.training:,} problems were trained on, and {counts.measured:,} held out for the pass rate.")
-        if counts.overlong:
-            print(
-                f"  {counts.overlong:,} of {counts.problems:,} problems were left out: with rl.max_new_tokens they "
-                "do not fit the model's context."
-            )
     if (prepared := read_prepared(folder)) and prepared.overlong:
         print(
             f"  {prepared.overlong:,} of {prepared.conversations:,} conversations were longer than a row, and left out."
