@@ -1,31 +1,29 @@
 """Times a trivial sample, and grades the reference solutions in files of HumanEval's or MBPP's layout."""
 
 import argparse
-import gzip
-import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+from tokenloom.tasks.data.factory import DatasetFactory
+from tokenloom.tasks.data.problems import Problem
+from tokenloom.tasks.data.programs import program_of
 from tokenloom.tasks.sandbox.grader import Limits, Sandbox
 from tokenloom.tasks.sandbox.suite import Suite
 
 TRIVIAL = "def add(a, b):\n    return a + b\n", Suite.mbpp("", ["assert add(1, 2) == 3"])
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    return json.loads(data) if data.lstrip().startswith(b"[") else [json.loads(line) for line in data.splitlines()]
+def read(path: Path) -> list[Problem]:
+    """`kind: prompt` keeps each problem's record, which holds its solution."""
+    return list(DatasetFactory.create_dataset({"mode": "rl", "kind": "prompt", "dataset": {"files": str(path)}}))
 
 
-def reference(problem: dict[str, Any]) -> tuple[str, Suite]:
-    if "entry_point" in problem:
-        suite = Suite.humaneval(problem["prompt"], problem["test"], problem["entry_point"])
-        return problem["prompt"] + problem["canonical_solution"], suite
-    setup = "\n".join([*problem.get("test_imports", []), problem.get("test_setup_code", "")])
-    return problem["code"], Suite.mbpp(setup, problem["test_list"])
+def reference(problem: Problem) -> tuple[str, Suite]:
+    assert isinstance(problem.tests, Suite), f"{problem.name} has no usable tests"
+    solution = problem.record["canonical_solution" if problem.opening else "code"]
+    return program_of(problem, solution, chat=False), problem.tests
 
 
 def time_trivial(sandbox: Sandbox) -> float:
@@ -36,7 +34,7 @@ def time_trivial(sandbox: Sandbox) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help=".json, .jsonl or .jsonl.gz")
+    parser.add_argument("files", nargs="*", type=Path, help="JSON Lines, JSON or Parquet")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--cpu-seconds", type=float, default=Limits.cpu_seconds)
     parser.add_argument("--no-isolation", action="store_true")
@@ -54,7 +52,7 @@ def main() -> None:
             print(f"{path.name}: {passed} of {len(problems)} pass in {time.perf_counter() - start:.1f} s")
             for problem, verdict in zip(problems, verdicts, strict=True):
                 if not verdict.passed:
-                    print(f"  {problem['task_id']}: {verdict.reason}")
+                    print(f"  {problem.name}: {verdict.reason}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -214,6 +214,27 @@ def generate(
     from tokenloom.tasks.generate import generate_text
 
     print(generate_text(_load(recipe, overrides), prompt, stage, max_new_tokens, temperature, seed))
+
+
+@app.command()
+def grade(
+    problems: Annotated[str, typer.Argument(help="In the layout of HumanEval, MBPP, APPS or GSM8K.")],
+    samples: Annotated[str, typer.Argument(help="Lines with task_id and completion.")],
+    share: Annotated[bool, typer.Option("--share", help="Also give the share of tests that pass.")] = False,
+    cpu_seconds: Annotated[float, typer.Option(help="CPU time of one run of a program.")] = 3.0,
+    memory_mb: Annotated[int, typer.Option(min=64, max=2**30, help="Memory of a program.")] = 512,
+    workers: Annotated[int | None, typer.Option(min=1, max=4096, help="Samples graded at once.")] = None,
+    isolation: Annotated[Literal["kernel", "none"], typer.Option(help="none runs code with your rights.")] = "kernel",
+) -> None:
+    """Run samples against their problems' tests, and print a JSON line for each."""
+    from tokenloom.configs.rewards import RewardBlock, SandboxBlock
+    from tokenloom.reports.grades import print_grades
+    from tokenloom.tasks import grade as grading
+
+    if not 0 < cpu_seconds <= 86_400:
+        raise RecipeError(f"--cpu-seconds is {cpu_seconds:g}. Give a number above 0 and up to 86400.")
+    sandbox = SandboxBlock(isolation=isolation, cpu_seconds=cpu_seconds, memory_mb=memory_mb, workers=workers)
+    print_grades(grading.grade(problems, samples, RewardBlock(tests="share" if share else "all"), sandbox), share)
 
 
 @app.command()

@@ -37,10 +37,7 @@ class Repository:
             if file is None:
                 yield File("", None, {})
             else:
-                path, content = (
-                    nullable(file, "file_path", str, _REPOSITORY),
-                    nullable(file, "content", str, _REPOSITORY),
-                )
+                path = nullable(file, "file_path", str, _REPOSITORY)
                 yield File(path or "", nullable(file, "content", str, _REPOSITORY), file)
 
 

@@ -14,8 +14,9 @@ def program_of(problem: Problem, text: str, chat: bool) -> str:
     code, opening = unfenced(text) if is_reply else text, problem.opening
     if not opening:
         return code
-    if isinstance(suite := problem.tests, Suite) and _is_whole(code, suite.names[0]) and not is_python(opening):
-        return f"{suite.setup}\n{code}"  # the opening is prose or a bare header, so only its definitions are kept
+    if isinstance(suite := problem.tests, Suite) and _is_whole(code, suite.names[0]):
+        # Of an opening that is prose or ends in a bare header, only the definitions can be kept.
+        return f"{opening.rstrip() if is_python(opening) else suite.setup}\n{code}"
     if is_reply:
         return f"{opening.rstrip()}\n{code}"
     # An opening may have lost its last newline, or may end within a line on purpose.
@@ -28,4 +29,5 @@ def unfenced(text: str) -> str:
 
 
 def _is_whole(code: str, function: str) -> bool:
-    return bool(re.search(rf"^def {function}\(", code, re.MULTILINE))
+    starts_anew = code.lstrip("\r\n").startswith(("def ", "class ", "import ", "from ", "@", "#"))
+    return starts_anew and f"\ndef {function}(" in f"\n{code}"

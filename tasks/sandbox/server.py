@@ -94,7 +94,7 @@ class Server:
             with ours, theirs:
                 candidate = stack.enter_context(self._fork(partial(self._candidate, streams), theirs, folder))
                 tally = stack.enter_context(closing(Tally()))  # Made only now, so that the candidate lacks it.
-                work = partial(self._judge_script, *streams) if is_script else partial(self._judge, tally)
+                work = partial(self._judge_script, streams) if is_script else partial(self._judge, tally)
                 tester = stack.enter_context(self._fork(work, ours, folder))
             reason = self._wait(candidate, tester, (PASSED, WRONG) if is_script else (EXITED,))
             share = tally.share()
@@ -176,7 +176,7 @@ class Server:
         self._confine(pipe, report)
         finish(judge(Link(pipe, self.limits.output_mb * MB, finish), tally, **job))
 
-    def _judge_script(self, stdin: int, stdout: int, pipe: Connection, report: Connection) -> NoReturn:
+    def _judge_script(self, streams: Sequence[int], pipe: Connection, report: Connection) -> NoReturn:
         def finish(reason: str) -> NoReturn:
             if reason == EXITED:
                 with open(0, "rb") as printed:
@@ -184,6 +184,7 @@ class Server:
                     reason = judge_output(printed, expected.encode(errors="replace"))
             _finish(report, reason)
 
+        stdin, stdout = streams
         program, given, expected = json.loads(self.client.recv_bytes())
         os.pwrite(stdin, given.encode(errors="replace"), 0)
         self._confine(pipe, report, [stdout])

@@ -1,0 +1,89 @@
+import json
+from fractions import Fraction
+
+import pytest
+from support import write_jsonl
+
+from tokenloom import DatasetFactory
+from tokenloom.configs.errors import DataError
+from tokenloom.tasks.data.numbers import final_number
+from tokenloom.tasks.data.problems import Problem
+from tokenloom.tasks.data.programs import program_of
+from tokenloom.tasks.sandbox.suite import Pairs
+
+
+def read(tmp_path, *records, **more):
+    files = str(write_jsonl(tmp_path / "a.jsonl", records))
+    return list(DatasetFactory.create_dataset({"mode": "rl", "dataset": {"files": files}, **more}))
+
+
+def test_a_sample_stands_for_its_fenced_code_or_continues_the_opening():
+    plain, opened = Problem("a", "", "", None), Problem("b", "", 'import re\ndef f():\n    """Doc."""\n', None)
+    assert program_of(plain, "Here:\n```python\nx = 1\n```\nDone.\n```\ny\n```", chat=True) == "x = 1\n"
+    assert program_of(plain, "```\nx = 1", chat=True) == program_of(plain, "x = 1", chat=True) == "x = 1"
+    assert program_of(plain, "```python\nx = 1", chat=False) == "x = 1"
+    assert program_of(opened, "    return 1", chat=False) == opened.opening + "    return 1"
+    assert program_of(opened, "def f(): return 1", chat=True) == opened.opening + "def f(): return 1"
+    assert program_of(Problem("c", "", "def f():\n    return", None), " 1", chat=False) == "def f():\n    return 1"
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("3 and 4\n#### 72\nThat took 5 steps, \\boxed{6}.", 72),
+        ("#### 1\n#### $1,000.", 1000),
+        ("#### 2. Add them\nSo \\boxed{\\$18.00} for 3 days", 18),
+        ("\\boxed{1}, no: \\boxed{1{,}200 \\text{ eggs}}", 1200),
+        ("\\boxed{-\\frac{1}{2}}", Fraction(-1, 2)),
+        ("\\boxed{3 or 4}", None),
+        ("It falls from 2 to -3.", -3),
+        ("She owes -$5", -5),
+        ("It is 5-3", 3),
+        ("1,2,3", 3),
+        ("about .5", Fraction(1, 2)),
+        ("1/0", None),
+        ("9" * 5000, None),
+        ("No idea.", None),
+    ],
+    ids=range(14),
+)
+def test_the_final_number_is_the_marked_the_boxed_or_the_last(text, number):
+    assert final_number(text) == number
+
+
+def test_pairs_are_read_alike_from_json_text_an_object_or_plain_lists(tmp_path):
+    pairs = {"inputs": ["1\n2", ["3", "4"]], "outputs": ["3", 7]}
+    layouts = [{"input_output": json.dumps(pairs)}, {"input_output": pairs}, pairs]
+    problems = read(tmp_path, *({"question": "Add.", **layout} for layout in layouts))
+    assert [problem.tests for problem in problems] == [Pairs((("1\n2", "3"), ("3\n4", "7")))] * 3
+
+
+def test_a_model_without_chat_gets_a_text_to_continue(tmp_path):
+    code, number, free = read(
+        tmp_path,
+        {"text": "Write f().", "test_list": ["assert f()"]},
+        {"question": "How many?", "answer": 3},
+        {"prompt": "Once upon", "answer": "a time"},
+        reward={"function": "mine.py:reward"},
+    )
+    assert code.prompt(chat=False) == '"""\nWrite f().\n"""\n'
+    assert (number.prompt(chat=False), number.prompt(chat=True)) == ("Question: How many?\nAnswer:", "How many?")
+    assert (free.prompt(chat=False), free.record["answer"]) == ("Once upon", "a time")
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({}, "no field `test_list`.*GSM8K"),
+        ({"answer": "Paris, since 987"}, "`answer` should be a number"),
+        ({"input_output": ""}, "`input_output` is not valid JSON"),
+        ({"inputs": [], "outputs": []}, "0 inputs and 0 outputs"),
+        ({"inputs": ["1"], "outputs": ["1", "2"]}, "1 inputs and 2 outputs"),
+        ({"inputs": [[[1]]], "outputs": ["1"]}, "without `fn_name`"),
+        ({"inputs": ["1"], "outputs": [1], "fn_name": "f"}, "list of arguments"),
+        ({"inputs": [[1]], "outputs": [1], "fn_name": "f()"}, "not a Python name"),
+    ],
+)
+def test_a_problem_that_cannot_be_graded_is_refused_with_its_line(tmp_path, record, cause):
+    with pytest.raises(DataError, match=f"a.jsonl, line 1: .*{cause}"):
+        read(tmp_path, {"question": "What?", **record})
