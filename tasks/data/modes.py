@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from tokenloom.tasks.data.chat import Conversation, Turn
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
 from tokenloom.tasks.data.fields import nullable, required
-from tokenloom.tasks.data.problems import Problem as Problem
 
 _REPOSITORY = "A repository has `repo_path` and `files`, each file with `file_path` and `content`."
 

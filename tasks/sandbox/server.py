@@ -220,10 +220,15 @@ def _nameless_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
+def _leave(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Both `close` and a failed `grade` send one.
+    sys.exit()
+
+
 def main(fd: int, parent: int, limits: Limits, isolated: bool) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, _leave)
     os.environ.clear()
     for name in PRELOADED:
         with suppress(ImportError):
