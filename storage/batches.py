@@ -9,6 +9,7 @@ import pyarrow as pa
 from tokenloom.storage.arrays import IDS
 from tokenloom.storage.records import read_record, read_table, write_record, write_table
 from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.store import Stamp
 
 _TRAJECTORIES = pa.schema(
     {
@@ -71,8 +72,8 @@ class Update:
     figures: dict[str, float] = field(default_factory=dict)
     refusals: dict[str, int] = field(default_factory=dict)
     """How many groups were refused, by reason."""
-    weights_before: str | None = None
-    """The SHA-256 of the weights that were updated. Those of version 0 are in the stage's binding."""
+    weights_before: Stamp | None = None
+    """The checksum of the weights that were updated. Those of version 0 are in the stage's binding."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,9 @@ from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Stamp, Store
 
 log = logging.getLogger(__name__)
+
+Files = Mapping[str, bytes | Iterable[bytes | memoryview]]
+"""By name, each whole or in parts."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,7 @@ class RunFolder(StageFolder):
             )
         return 0
 
-    def write_checkpoint(
-        self, standing: Standing, files: Mapping[str, bytes], keep: int, keep_every: int | None = None
-    ) -> None:
+    def write_checkpoint(self, standing: Standing, files: Files, keep: int, keep_every: int | None = None) -> None:
         """Add a checkpoint. Only then drop all but the newest `keep` and each `keep_every`th, and any half-written."""
         self._write_snapshot(self.checkpoint_key(standing.step), standing, files)
         whole, keys = self.checkpoint_steps(), self.store.keys(self.key("checkpoints"))
@@ -141,10 +142,13 @@ class RunFolder(StageFolder):
         write_record(self.store, self.checkpoint_key(step), Snapshot(snapshot.standing, kept))
         self.store.delete(self.checkpoint_key(step, name))
 
-    def _write_snapshot(self, marker: str, standing: Standing, files: Mapping[str, bytes]) -> None:
+    def _write_snapshot(self, marker: str, standing: Standing, files: Files) -> None:
         self.store.delete(marker)
         folder = marker.rpartition("/")[0]
-        stamps = {name: self.store.write(f"{folder}/{name}", data) for name, data in files.items()}
+        stamps = {}
+        for name, data in files.items():
+            key = f"{folder}/{name}"
+            stamps[name] = self.store.write(key, data) if isinstance(data, bytes) else self.store.write_parts(key, data)
         write_record(self.store, marker, Snapshot(standing, stamps))
 
 

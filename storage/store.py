@@ -7,7 +7,7 @@ import posixpath
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import fsspec
+import xxhash
+from msgspec import UNSET, UnsetType
 
 from tokenloom.configs.errors import DamagedError, RecipeError
 from tokenloom.storage import faults
@@ -44,10 +46,14 @@ _S3_OPTIONS = {
 
 @dataclass(frozen=True)
 class Stamp:
-    """What an object held when it was written."""
+    """What an object held when it was written. One from `Store.write_parts` has `xxh3` in place of `sha256`."""
 
     size: int
     sha256: str
+    xxh3: str | UnsetType = UNSET
+
+    def fits(self, data: bytes) -> bool:
+        return self == (Stamp(len(data), "", xxhash.xxh3_128_hexdigest(data)) if self.xxh3 else Stamp.of_bytes(data))
 
     @classmethod
     def of(cls, file: IO[bytes]) -> "Stamp":
@@ -138,7 +144,7 @@ class Store:
             data = self._read_in_parts(key) if is_large else self.read(key)
         except FileNotFoundError:
             raise DamagedError(f"{self.location(key)} is missing.") from None
-        if stamp and Stamp.of_bytes(data) != stamp:
+        if stamp and not stamp.fits(data):
             raise DamagedError(f"{self.location(key)} does not match its recorded checksum.")
         return data
 
@@ -193,11 +199,26 @@ class Store:
         """Make a file from `staged` the object at `key`."""
         with local.open("rb") as file:
             stamp = Stamp.of(file)
+        self._put(local, key)
+        return stamp
+
+    def write_parts(self, key: str, parts: Iterable[bytes | memoryview]) -> Stamp:
+        """For gigabytes that are waited for. Joining the parts, and SHA-256, would each take longer than the disk."""
+        digest = xxhash.xxh3_128()
+        with self.staged() as local:
+            with local.open("wb") as file:
+                for part in parts:
+                    file.write(part)
+                    digest.update(part)
+                stamp = Stamp(file.tell(), "", digest.hexdigest())
+            self._put(local, key)
+        return stamp
+
+    def _put(self, local: Path, key: str) -> None:
         if self.is_folder:
             self._ask("written", partial(self._place, os.replace, local, key))
         else:
             self._ask("written", partial(self.fs.put_file, str(local), self.path(key), chunksize=PART_BYTES))
-        return stamp
 
     def _place(self, move: Callable[[Path, str], None], local: Path, key: str) -> None:
         os.makedirs(os.path.dirname(self.path(key)), exist_ok=True)

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -30,7 +30,7 @@ class Crew:
         self._children: list[Child] = []
         self._resources = ExitStack()
         self._closed = False
-        self._lock = threading.Lock()
+        self._calling, self._lock = threading.Lock(), threading.Lock()
 
     def __enter__(self) -> Self:
         self._start()
@@ -42,7 +42,7 @@ class Crew:
 
     def call(self, method: str, *args: Any) -> list[Any]:
         """Each child's result."""
-        with ThreadPoolExecutor(self._count) as pool:
+        with self._calling, ThreadPoolExecutor(self._count) as pool:
             try:
                 futures = [pool.submit(child.call, method, *args) for child in self._start()]
                 for future in as_completed(futures):
@@ -51,6 +51,15 @@ class Crew:
                 self._stop()  # the others may be waiting for the one that failed
                 raise
         return [future.result() for future in futures]
+
+    def warm_up(self) -> None:
+        """Have the children make their objects meanwhile. If that fails, the next call meets the error again."""
+
+        def ask() -> None:
+            with suppress(TokenloomError):
+                self.call("__repr__")
+
+        threading.Thread(target=ask, daemon=True).start()
 
     def _start(self) -> Sequence[Child]:
         with self._lock:

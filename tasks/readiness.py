@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from tokenloom.configs.errors import DataError, RecipeError, blaming
 from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.schema import Recipe
-from tokenloom.configs.training import SftBlock
+from tokenloom.configs.training import SftBlock, SupervisedBlock
 from tokenloom.storage.runs import Checkpoint
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.holdout import is_held_out
@@ -34,9 +34,18 @@ def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: boo
         _check_rl(recipe, block, pending, 0 if anew else run_folder(recipe, stage).newest_step())
     elif block.wandb and not find_spec("wandb"):
         raise RecipeError(f"{stage}.wandb needs Weights & Biases. Install tokenloom[wandb], or remove the key.")
-    if block.device.startswith("cuda"):
+    _check_devices(block)
+
+
+def _check_devices(block: SupervisedBlock | RlBlock) -> None:
+    if isinstance(block, RlBlock):
+        wanted = {(each.device or block.device, each.ranks) for each in (block.sampler, block.trainer)}
+    else:
+        wanted = {(block.device, block.ranks or 1)}
+    if gpus := sorted((device, ranks) for device, ranks in wanted if device.startswith("cuda")):
         with Child("device check", "tokenloom.tasks.model.devices") as child:
-            child.call("check_device", block.device, getattr(block, "ranks", None) or 1)
+            for device, ranks in gpus:
+                child.call("check_device", device, ranks)
 
 
 def _check_start(recipe: Recipe, stage: str) -> None:

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 from unittest import mock
@@ -229,11 +230,11 @@ class Api:
 
     def _all(self, kind, **filters):
         found = []
-        while page := httpx.post(
-            f"{self.url}/{kind}/filter", json={**filters, "offset": len(found)}, timeout=60
-        ).json():
-            found += page
-        return found
+        while True:
+            asked = {**filters, "offset": len(found), "limit": 200}
+            found += (page := httpx.post(f"{self.url}/{kind}/filter", json=asked, timeout=60).json())
+            if len(page) < 200:
+                return found
 
     def flow_runs(self, name):
         return self._all("flow_runs", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")
@@ -243,6 +244,11 @@ class Api:
         runs = self._all("task_runs", flow_runs={"id": {"any_": [self.flow_runs(flow_run_name)[-1]["id"]]}})
         assert len({run["name"] for run in runs}) == len(runs)
         return {run["name"]: run for run in runs}
+
+
+def overlap(*task_runs):
+    starts, ends = ([datetime.fromisoformat(run[key]) for run in task_runs] for key in ("start_time", "end_time"))
+    return max(starts) < min(ends)
 
 
 @contextmanager

@@ -111,7 +111,7 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 @app.command()
 def rl(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train on programming problems, rewarded by their tests."""
+    """Train on programming problems, rewarded by their tests or by your own function."""
     _work(recipe, overrides, "rl")
 
 
@@ -150,18 +150,36 @@ def trace(
     step: Annotated[int | None, typer.Option(min=0, metavar="N", help="A pretraining step, from 0.")] = None,
     row: Annotated[int | None, typer.Option(min=0, metavar="N", help="A row of the mixture, from 0.")] = None,
     document: Annotated[str | None, typer.Option(metavar="NAME", help="A repository, URL or id.")] = None,
+    batch: Annotated[int | None, typer.Option(min=0, metavar="N", help="An RL batch, from 0.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the documents behind a step or a row, or the rows that hold a document."""
+    """Show the documents behind a step or a row, the rows that hold a document, or the samples behind an update."""
     from tokenloom.reports.trace import print_document, print_rows
 
-    match step, row, document:
-        case (int(number), None, None) | (None, int(number), None):
+    match step, row, document, batch:
+        case (int(number), None, None, None) | (None, int(number), None, None):
             print_rows(_load(recipe, overrides), number, step is not None, as_json)
-        case None, None, str(name):
+        case None, None, str(name), None:
             print_document(_load(recipe, overrides), name, as_json)
+        case None, None, None, int(number):
+            from tokenloom.reports.rl import print_batch
+
+            print_batch(_load(recipe, overrides), number, as_json)
         case _:
-            raise RecipeError("Give exactly one of --step N, --row N and --document NAME.")
+            raise RecipeError("Give exactly one of --step N, --row N, --document NAME and --batch N.")
+
+
+@app.command()
+def probe(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    problems: Annotated[int, typer.Option(min=1, metavar="N", help="The most problems to pose.")] = 64,
+    as_json: AsJson = False,
+) -> None:
+    """Show how often the model that RL starts from solves its problems. Stores nothing."""
+    from tokenloom.reports.rl import print_probe
+
+    print_probe(_load(recipe, overrides), problems, as_json)
 
 
 @app.command()

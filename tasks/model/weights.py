@@ -1,6 +1,7 @@
 """A decoder's weights as the safetensors files of a Hugging Face model."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 
 import safetensors.torch
 import torch
@@ -13,8 +14,25 @@ from tokenloom.tasks.model.sources import ModelSource, read_shape, weight_files
 
 
 def dump_weights(weights: Mapping[str, Tensor]) -> bytes:
-    named = {name if name.startswith("lm_head.") else f"model.{name}": each.cpu() for name, each in weights.items()}
-    return safetensors.torch.save(named, metadata={"format": "pt"})
+    return safetensors.torch.save({name: each.cpu() for name, each in named(weights).items()}, {"format": "pt"})
+
+
+def named(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that Hugging Face's files have."""
+    return {name if name.startswith("lm_head.") else f"model.{name}": each for name, each in weights.items()}
+
+
+def safetensors_parts(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    """A file of fp32 tensors, straight from their own memory. The library would first copy all of them, twice."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, each in tensors.items():
+        assert each.dtype == torch.float32
+        entries[name] = {"dtype": "F32", "shape": each.shape, "data_offsets": [end, end := end + each.nbytes]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    yield from (each.detach().cpu().flatten().numpy().data for each in tensors.values())
 
 
 def parse_weights(data: bytes) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ class Session(ExitStack):
         with ExitStack() as started:
             self._rollouts = rollouts = started.enter_context(Rollouts(recipe, alone=not self.block.max_lag))
             self._trainer = rollouts.start("trainer", "tokenloom.tasks.rl.workers:TrainerRank", self.block.trainer)
+            self._trainer.warm_up()
             self.folder, self.counts = rollouts.job.learning.folder, rollouts.counts
             self.decode = rollouts.prompter.vocabulary.decode
             write_problem_counts(self.folder, self.counts)

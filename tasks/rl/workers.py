@@ -23,7 +23,7 @@ from tokenloom.tasks.rl.admission import refusal
 from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.learner import Learner
 from tokenloom.tasks.rl.publisher import WeightPublisher
-from tokenloom.tasks.train.checkpoints import OPTIMIZER, Captured, load_model, load_state
+from tokenloom.tasks.train.checkpoints import OPTIMIZER, live_files, load_model, load_state
 from tokenloom.tasks.train.optimizers import Optimizers
 from tokenloom.tasks.train.ranks import Ranks
 
@@ -111,13 +111,12 @@ class TrainerRank:
             batches_without_advantage=before.batches_without_advantage + 1 if update.loss is None else 0,
         )
         if self.learner.ranks.first:
-            weights = self._folder.checkpoint(batch).files[WEIGHTS].sha256 if batch else None
+            weights = self._folder.checkpoint(batch).files[WEIGHTS] if batch else None
             folder.write_update(refusals, replace(update, weights_before=weights))
             self._commit()
 
     def _commit(self) -> None:
-        learner = self.learner
-        files = Captured.of(learner.model, learner.optimizers, learner.ranks).files()
+        files = live_files(self.learner.model, self.learner.optimizers)
         self._folder.write_checkpoint(self._standing, files, keep=max(2, self._job.max_lag + 1))
         for older in self._folder.checkpoint_steps()[:-1]:
             self._folder.trim_checkpoint(older, OPTIMIZER)

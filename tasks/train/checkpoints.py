@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tokenloom.storage.runs import Checkpoint
+from tokenloom.storage.runs import Checkpoint, Files
 from tokenloom.tasks.draws import seed_of
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.sources import WEIGHTS
-from tokenloom.tasks.model.weights import dump_weights, parse_weights, read_decoder
+from tokenloom.tasks.model.weights import dump_weights, named, parse_weights, read_decoder, safetensors_parts
 from tokenloom.tasks.train.job import Learning
 from tokenloom.tasks.train.optimizers import Optimizers
 from tokenloom.tasks.train.ranks import Ranks, whole
@@ -55,9 +55,7 @@ class Captured:
 
     @classmethod
     def of(cls, model: Decoder, optimizers: Optimizers, ranks: Ranks) -> "Captured":
-        random = {"cpu": torch.get_rng_state()}
-        if ranks.device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state(ranks.device)
+        random = _random_state(ranks.device)
         return cls(copy_whole(model.named_parameters(), ranks), copy_whole(optimizers.state(), ranks), random)
 
     def files(self) -> dict[str, bytes]:
@@ -66,6 +64,22 @@ class Captured:
             OPTIMIZER: safetensors.torch.save(dict(self.optimizer)),
             RANDOM: safetensors.torch.save(dict(self.random)),
         }
+
+
+def live_files(model: Decoder, optimizers: Optimizers) -> Files:
+    """A checkpoint without copies, for a whole model that rests until it is written."""
+    return {
+        WEIGHTS: safetensors_parts(named(model.state_dict())),
+        OPTIMIZER: safetensors_parts(dict(optimizers.state())),
+        RANDOM: safetensors.torch.save(_random_state(model.device)),
+    }
+
+
+def _random_state(device: torch.device) -> dict[str, Tensor]:
+    random = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        random["cuda"] = torch.cuda.get_rng_state(device)
+    return random
 
 
 def copy_whole(tensors: Iterable[tuple[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from datetime import datetime
 import httpx
 import pytest
 import torch
-from support import Api, cli, command, exact_digest, snapshot, wait_for
+from support import Api, cli, command, exact_digest, overlap, snapshot, wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenloom import load_recipe
@@ -168,3 +168,8 @@ def test_rl_tasks_wait_for_exactly_what_the_design_says(history):
             assert edges == waits & set(runs)
             start = datetime.fromisoformat(runs[name]["start_time"])
             assert all(datetime.fromisoformat(runs[edge]["end_time"]) <= start for edge in edges)
+
+
+def test_rollouts_overlap_training(history):
+    runs = history.task_runs("quickstart-rl")
+    assert any(overlap(runs[f"rollout-{k + ahead}"], runs[f"train-{k}"]) for k in range(14) for ahead in (1, 2))

@@ -7,58 +7,15 @@ import signal
 
 import httpx
 import pytest
-from support import build_mixture, cli, kill_when, project, snapshot, write_jsonl, write_project
+from support import cli, kill_when, project, snapshot
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tokenloom import RecipeError, run
-from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.metrics import read_metrics
-from tokenloom.tasks.bindings import bind
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.train.loop import train
-from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
+from tokenloom.tasks.train.prepare import pretrain_job
 
 pytestmark = pytest.mark.usefixtures("api")
-
-STAGES = """
-sft: {dataset: {files: chats.jsonl}, epochs: 12, batch_rows: 8, learning_rate: 1e-2, threads: 1, device: cpu}
-rl:
-  dataset: {files: problems.jsonl}
-  batches: 6
-  groups: 4
-  max_lag: 1
-  patience: 99
-  max_new_tokens: 6
-  learning_rate: 1e-3
-  holdout: 0.2
-  device: cpu
-  sandbox: {isolation: none}
-"""
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """A project up to SFT, whose model answers `y=1` or `y=2`."""
-    home = tmp_path_factory.mktemp("stages")
-    write_project(home, STAGES)
-    turns = [[("user", f"{number}"), ("assistant", f"y={answer}")] for number in range(32) for answer in (1, 2)]
-    write_jsonl(home / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns])
-    statements = [*(f"y({number})" for number in range(20)), "long " * 99]
-    write_jsonl(home / "problems.jsonl", [{"text": text, "test_list": ["assert y == 1"]} for text in statements])
-    recipe = project(home)
-    build_mixture(recipe)
-    bind(recipe, "pretrain")
-    list(train(pretrain_job(recipe)))
-    bind(recipe, "sft")
-    pack_conversations(recipe)
-    list(train(sft_job(recipe)))
-    return home
-
-
-@pytest.fixture
-def home(trained, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "project"))
-    return tmp_path / "project"
 
 
 def test_killed_pretraining_leaves_no_process_and_resumes_to_the_same_weights(home):
@@ -70,29 +27,6 @@ def test_killed_pretraining_leaves_no_process_and_resumes_to_the_same_weights(ho
     cli(*arguments)
     list(train(pretrain_job(unbroken)))
     assert run_folder(killed, "pretrain").model() == run_folder(unbroken, "pretrain").model()
-
-
-def test_rl_that_is_interrupted_killed_and_continued_ends_like_an_unbroken_run(home, api):
-    other = ["name=unbroken", "mixture=null", "pretrain=null", "sft=null", "rl.from=tiny/sft", "rl.batches=30"]
-    cli("run", "recipe.yaml", *(f"--set={each}" for each in other))
-    folder, unbroken = run_folder(project(home), "rl"), run_folder(project(home, *other), "rl")
-    assert BatchFolder.training(unbroken, 0).update().loss is not None
-
-    summary = cli("rl", "recipe.yaml", "--set=rl.batches=2")
-    counts = read_problem_counts(folder)
-    assert (counts.overlong, counts.training + counts.measured) == (1, 20)
-    assert "1 of 21 problems were left out" in summary and f"{counts.measured} held out" in summary
-    longer = ("rl", "recipe.yaml", "--set=rl.batches=30")
-    kill_when(lambda: folder.newest_step() >= 4, *longer)
-    kill_when(lambda: folder.newest_step() >= 12, *longer, signal=signal.SIGINT)
-    resumed_at = folder.newest_step()
-    cli(*longer)
-    assert folder.model() == unbroken.model()
-    assert {name for name in api.task_runs("tiny-rl") if "train" in name} == {
-        f"train-{k}" for k in range(resumed_at, 30)
-    }
-    with pytest.raises(RecipeError, match=r"rl.batches is 6, but 30 are trained"):
-        run(project(home))
 
 
 def test_changed_data_is_refused_until_a_restart_sets_the_stage_aside(home):

@@ -12,7 +12,7 @@ from tokenloom.tasks.crew import Crew, Seat
 from tokenloom.tasks.data.tokenizer_files import read_prompter
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.model.samples import Request, Sampling
-from tokenloom.tasks.model.weights import read_decoder
+from tokenloom.tasks.model.weights import parse_weights, read_decoder
 from tokenloom.tasks.processes import ChildFailed
 from tokenloom.tasks.rl.audit import groups_behind
 from tokenloom.tasks.rl.job import RlJob
@@ -121,7 +121,7 @@ def test_with_lag_the_ratio_comes_from_the_stored_log_probabilities(job):
     assert update.figures["ratio"] == pytest.approx(ratio.mean().item(), abs=1e-4)
     assert 0 < update.figures["clipped"] == (ratio == 2).sum().item() / 12 < 1
     assert update.figures["lag"] == 1
-    assert update.weights_before == job.learning.folder.checkpoint(1).files["model.safetensors"].sha256
+    assert update.weights_before == job.learning.folder.checkpoint(1).files["model.safetensors"]
 
 
 @pytest.mark.parametrize("micro_rows", [None, 1, 3])
@@ -277,7 +277,8 @@ def test_batches_without_advantage_keep_the_weights_and_then_stop_the_run(job):
             trainer.train(batch)
     with pytest.raises(TokenloomError, match=r"2 batches in a row with nothing to learn.*rl.batches=2"):
         trainer.train(2)
-    assert folder.checkpoint(2).files["model.safetensors"] == job.learning.start.model().files["model.safetensors"]
+    kept = parse_weights(folder.read_checkpoint(2, "model.safetensors"))
+    torch.testing.assert_close(kept, read_decoder(job.learning.start).state_dict(), atol=0, rtol=0)
     assert [sorted(folder.checkpoint(step).files) for step in (1, 2)] == [
         ["model.safetensors", "random.safetensors"],
         ["model.safetensors", "optimizer.safetensors", "random.safetensors"],
@@ -287,6 +288,7 @@ def test_batches_without_advantage_keep_the_weights_and_then_stop_the_run(job):
 def test_a_damaged_version_is_named_with_its_remedy(job):
     store_batch(job, 0, sampled(job))
     trainer_of(job).train(0)
-    job.learning.folder.store.write(job.learning.folder.checkpoint_key(1, "optimizer.safetensors"), b"torn")
+    store, key = job.learning.folder.store, job.learning.folder.checkpoint_key(1, "optimizer.safetensors")
+    store.write(key, store.read(key)[:-1] + bytes([store.read(key)[-1] ^ 1]))
     with pytest.raises(TokenloomError, match=r"optimizer.safetensors does not match.*--restart rl"):
         trainer_of(job)

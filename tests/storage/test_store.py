@@ -14,10 +14,10 @@ from support import wait_for
 
 from tokenloom.configs.errors import DamagedError, RecipeError, TokenloomError
 from tokenloom.storage import locks
-from tokenloom.storage.records import read_record, read_table, write_record, write_table
+from tokenloom.storage.records import fingerprint, read_record, read_table, write_record, write_table
 from tokenloom.storage.runs import RunFolder, Standing
 from tokenloom.storage.stages import Binding, Failure
-from tokenloom.storage.store import Store
+from tokenloom.storage.store import Stamp, Store
 
 
 def test_reading_a_table_leaves_no_arrow_thread_to_abort_the_exit(tmp_path):
@@ -162,3 +162,12 @@ def test_a_holder_renews_its_lease_and_stops_once_it_is_taken(bucket):
         wait_for(lambda: read_record(store, key, locks.Lease).expires > first.expires)
         write_record(store, "locks/stage.leases/00000002.json", replace(first, owner="other"))
         assert holder.wait(60) == -15
+
+
+def test_an_object_written_in_parts_is_checked_and_other_stamps_keep_their_stored_form(store):
+    stamp = store.write_parts("large", [b"ab", memoryview(b"cd")])
+    assert store.read_checked("large", stamp) == b"abcd"
+    store.write("large", b"abce")
+    with pytest.raises(DamagedError, match="checksum"):
+        store.read_checked("large", stamp)
+    assert fingerprint(Stamp(4, "ab")) == fingerprint({"size": 4, "sha256": "ab"})

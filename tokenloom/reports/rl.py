@@ -4,6 +4,8 @@ import json
 import textwrap
 from dataclasses import asdict
 
+import msgspec
+
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.reports.text import print_table, printable
@@ -38,14 +40,14 @@ def print_batch(recipe: Recipe, batch: int, as_json: bool) -> None:
     with run.store.explained("read"):
         trained = run.newest_step()
     if batch >= trained or not (update := folder.update()):
-        remedy = f"Give --batch a number from 0 to {trained - 1}" if trained else "Run `tokenloom rl RECIPE` first"
+        remedy = f"Give --batch a number from 0 to {trained - 1}" if trained else "Run that stage first"
         raise RecipeError(f"{run.location} has not trained on batch {batch}. {remedy}.")
     check_binding(recipe, "rl", inputs=False)
     start = start_of(recipe, "rl")
     assert start
     groups = groups_behind(folder, start_prompter(start).vocabulary.decode)
     if as_json:
-        print(json.dumps({"batch": batch, "update": asdict(update), "groups": list(map(asdict, groups))}))
+        print(json.dumps({"batch": batch, "update": msgspec.to_builtins(update), "groups": list(map(asdict, groups))}))
         return
     outcome = "no update, since no sample had an advantage" if update.loss is None else f"loss {update.loss:.5f}"
     print(f"Batch {batch} made version {batch + 1}: mean reward {update.reward:.3f}, {outcome}.")

@@ -1,0 +1,182 @@
+"""Times RL's real flow on two cores: `graph` with stages of fixed length, and `work` on SmolLM2 against TRL."""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from exercises import FENCE, MODEL, PREFILL, write_recipe
+from harness import measure, scratch, verdict
+from huggingface_hub import constants
+
+from tokenloom import DatasetFactory, load_recipe, run
+from tokenloom.tasks.processes import CHILD_TUNING
+from tokenloom.tasks.rl.timeline import STAGES, Span, Timeline
+
+FIXED_SECONDS = {"rollout": 4, "score": 2, "train": 3}
+IDEAL_SECONDS = {3: 17, 5: 25}
+
+
+def tokenloom(recipe: str, padded: bool) -> list[Span]:
+    """The flow as `tokenloom rl` runs it. If `padded`, each stage does its work and then waits out its length."""
+    timeline, span = Timeline(), Timeline.span
+
+    @contextmanager
+    def watched(own: Timeline, stage: str, batch: int | None) -> Iterator[None]:
+        with span(own, stage, batch), span(timeline, stage, batch):
+            end = time.monotonic() + (FIXED_SECONDS[stage] if padded and batch is not None else 0)
+            yield
+            time.sleep(max(0.0, end - time.monotonic()))
+
+    Timeline.span = watched
+    run(load_recipe(recipe))
+    return timeline.of_batches().spans
+
+
+def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
+    """The same prompts' ids, stop string, lengths and sandbox. No checkpoints, and no activations computed twice."""
+    from datasets import Dataset
+    from transformers import AutoTokenizer, StopStringCriteria, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from tokenloom.tasks.model.sources import Pretrained
+    from tokenloom.tasks.rl.problems import batch_problems, pose
+    from tokenloom.tasks.rl.rewards import Rewards
+    from tokenloom.tasks.train.start import start_prompter
+
+    block, prompter, ends = load_recipe(recipe).rl, start_prompter(Pretrained(MODEL, None)), []
+    posed, _ = pose(list(DatasetFactory.create_dataset(block)), prompter, 4096, block.holdout, PREFILL)
+    order = [index for batch in range(block.batches) for index in batch_problems(len(posed), batch, block.groups, 0)]
+    rows = [{"prompt": prompter.vocabulary.decode(posed[index].prompt), "index": index} for index in order]
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    assert tuple(tokenizer(rows[0]["prompt"])["input_ids"]) == posed[order[0]].prompt
+
+    def reward(completions: list[str], index: list[int], **_: Any) -> list[float]:
+        texts = [PREFILL + each.partition(FENCE)[0] for each in completions]
+        return [
+            each.value for each in rewards.score([(posed[i].problem, t) for i, t in zip(index, texts, strict=True)])
+        ]
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            ends.append(time.perf_counter())
+
+    settings = GRPOConfig(
+        "trl",
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        learning_rate=block.learning_rate,
+        lr_scheduler_type="constant",
+        num_generations=block.group_size,
+        max_completion_length=block.max_new_tokens,
+        per_device_train_batch_size=micro_rows,
+        gradient_accumulation_steps=block.groups * block.group_size // micro_rows,
+        max_steps=block.batches,
+        shuffle_dataset=False,
+        scale_rewards="none",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    data = Dataset.from_list(rows)
+    trainer = GRPOTrainer(MODEL, reward, settings, data, processing_class=tokenizer, callbacks=[Clock()])
+    generate, stop = trainer.model.generate, [StopStringCriteria(tokenizer, FENCE)]
+    trainer.model.generate = lambda *args, **options: generate(*args, **options, stopping_criteria=stop)
+    with Rewards(block.reward, block.sandbox, chat=True) as rewards:
+        ends.append(time.perf_counter())
+        trainer.train()
+    steps = [each for each in trainer.state.log_history if "reward" in each]
+    return {
+        "seconds": [end - start for start, end in itertools.pairwise(ends)],
+        "length": [each["completions/mean_length"] for each in steps],
+    }
+
+
+def in_child(function: str, recipe: Path, option: object, env: dict[str, str] | None = None) -> Any:
+    command = [sys.executable, Path(__file__).resolve(), "--child", function, recipe, json.dumps(option)]
+    measure(command, recipe.parent, {"HF_HUB_CACHE": constants.HF_HUB_CACHE, **(env or {})})
+    return json.loads((recipe.parent / "result.json").read_text())
+
+
+def time_graph(folder: Path) -> None:
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    (tokenizer := AutoTokenizer.from_pretrained(MODEL)).save_pretrained(folder / "tiny")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder / "tiny")
+    for batches, ideal in IDEAL_SECONDS.items():
+        settings = {"batches": batches, "groups": 2, "max_new_tokens": 4, "eval_problems": 1}
+        recipe = write_recipe(folder, f"graph-{batches}", str(folder / "tiny"), **settings)
+        seconds = max(Span(*each).end for each in in_child("tokenloom", recipe, True))
+        over = seconds / ideal - 1
+        print(
+            f"{batches} batches: {seconds:.2f} s, {over:.1%} over {ideal} s (5%: {verdict(over <= 0.05)})", flush=True
+        )
+
+
+def ideal_seconds(spans: list[Span], lag: int) -> float:
+    """When the last batch would end, if tasks that took as long as these started as soon as the graph lets them."""
+    ends: dict[tuple[str, int], float] = {}
+    for stage, k, start, end in sorted(spans, key=lambda each: (each.batch, STAGES.index(each.stage))):
+        before = {"rollout": ("train", k - lag - 1), "score": ("rollout", k), "train": ("score", k)}[stage]
+        ends[stage, k] = max(ends.get(before, 0), ends.get((stage, k - 1), 0)) + end - start
+    return max(ends.values())
+
+
+def time_work(folder: Path, batches: int, micro_rows: list[int]) -> None:
+    cases = {"lag 0, a thread each": (0, 1), "lag 2, a thread each": (2, 1), "lag 0, two threads": (0, 2)}
+    settings, timelines = {"batches": batches, "eval_problems": 1}, []
+    samples = batches * 64
+    for number, (name, (lag, threads)) in enumerate(cases.items()):
+        recipe = write_recipe(folder, f"work-{number}", max_lag=lag, threads=threads, **settings)
+        timelines.append(timeline := Timeline([Span(*each) for each in in_child("tokenloom", recipe, False)]))
+        updates = [json.loads(path.read_text()) for path in folder.glob(f"store/runs/work-{number}/**/update.json")]
+        busy = ", ".join(f"{stage} {timeline.busy(stage) / batches:.1f} s" for stage in STAGES)
+        print(
+            f"{name}: {timeline.seconds:.0f} s, {samples / timeline.seconds:.2f} samples/s, "
+            f"{statistics.mean(each['figures']['length'] for each in updates):.1f} tokens a sample; a batch: {busy}",
+            flush=True,
+        )
+    serial, overlapped, _ = timelines
+    for name, spans in (("alone, at lag 0", serial.spans), ("in the overlapped run", overlapped.spans)):
+        over = overlapped.seconds / (ideal := ideal_seconds(spans, 2)) - 1
+        print(f"Stages as long as {name} allow {ideal:.0f} s: {over:+.1%} (10%: {verdict(over <= 0.1)})", flush=True)
+    for rows in micro_rows:
+        found = in_child("trl", recipe, rows, CHILD_TUNING)
+        rate = samples / sum(found["seconds"])
+        times = samples / overlapped.seconds / rate
+        print(
+            f"GRPOTrainer, {rows} rows a pass: {rate:.2f} samples/s, {statistics.mean(found['length']):.1f} tokens a "
+            f"sample. Lag 2 is {times:.2f} times that (2: {verdict(times >= 2)})",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["graph", "work"], help="`work` needs trl, and 15 GB of disk")
+    parser.add_argument("--batches", type=int, default=8)
+    parser.add_argument("--micro-rows", type=int, nargs="*", default=[16], help="TRL's rows in one pass")
+    options = parser.parse_args()
+    with scratch() as folder:
+        if options.what == "graph":
+            time_graph(folder)
+        else:
+            time_work(folder, options.batches, options.micro_rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        contender = {"tokenloom": tokenloom, "trl": trl}[sys.argv[2]]
+        Path("result.json").write_text(json.dumps(contender(sys.argv[3], json.loads(sys.argv[4]))))
+    else:
+        main()
