@@ -8,7 +8,7 @@ from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
 
 STAGES = """
-sft: {dataset: {files: chats.jsonl}, epochs: 12, batch_rows: 8, learning_rate: 1e-2, threads: 1, device: cpu}
+sft: {dataset: {files: chats.jsonl}, epochs: 60, batch_rows: 8, learning_rate: 5e-3, threads: 1, device: cpu}
 rl:
   dataset: {files: problems.jsonl}
   batches: 6

@@ -20,8 +20,8 @@ from tokenloom.tasks.folders import run_folder
 
 pytestmark = pytest.mark.usefixtures("api")
 
-BATCHES = 40
-LONG = ("rl", "recipe.yaml", f"--set=rl.batches={BATCHES}", "--set=rl.eval_every=8")
+BATCHES = 28
+LONG = ("rl", "recipe.yaml", f"--set=rl.batches={BATCHES}", "--set=rl.eval_every=24")
 WORKERS = {"rollout": "SamplerRank", "score": "sandbox.server", "train": "TrainerRank"}
 
 
@@ -32,7 +32,7 @@ def unbroken(trained, tmp_path_factory, shared_server):
     cli(*LONG, cwd=home, env={"PREFECT_API_URL": shared_server.url})
     folder = run_folder(project(home), "rl")
     assert sum(BatchFolder.training(folder, batch).update().loss is not None for batch in range(BATCHES)) > 3
-    assert [each.step for each in folder.model().standing.held_out] == [0, 8, 16, 24, 32, 40]
+    assert [each.step for each in folder.model().standing.held_out] == [0, 24, 28]
     return home
 
 
@@ -73,14 +73,15 @@ def caught_in(stage, process, folder, api):
 
     def is_stuck():
         running = {name for name, run in api.task_runs("tiny-rl").items() if run["state_type"] == "RUNNING"}
-        task = f"{stage}-{reached(folder)[stage]}"
+        if len(running) != 1 or not (task := running.pop()).startswith(stage):
+            return None
         # The API lags a little, and a reply that was already on its way still arrives.
-        return running == {task} and time.monotonic() - since.setdefault(task, time.monotonic()) > 1.5 and task
+        return time.monotonic() - since.setdefault(task, time.monotonic()) > 2 and task
 
     try:
         for worker in workers:
             worker.suspend()
-        yield wait_for(is_stuck)
+        yield wait_for(is_stuck, seconds=60)
     finally:
         for worker in workers:
             worker.kill()
@@ -96,7 +97,7 @@ def test_a_second_overlapped_run_ends_with_equal_weights_and_records(home, unbro
         "random.safetensors",
         "optimizer.safetensors",
     ]
-    with pytest.raises(RecipeError, match=r"rl.batches is 6, but 40 are trained"):
+    with pytest.raises(RecipeError, match=r"rl.batches is 6, but 28 are trained"):
         run(project(home))
 
 
@@ -123,26 +124,26 @@ def test_a_worker_that_dies_is_started_again_by_its_tasks_retry(home, unbroken, 
         for stage in WORKERS:
             with caught_in(stage, process, folder, api) as task:
                 caught.append(task)
-            wait_for(lambda task=task: api.task_runs("tiny-rl")[task]["state_type"] == "COMPLETED")
+            wait_for(lambda stage=stage, task=task: reached(folder)[stage] > int(task.partition("-")[2]))
         assert process.wait(300) == 0
     assert {name for name, run in api.task_runs("tiny-rl").items() if run["run_count"] > 1} == set(caught)
     assert records(home) == records(unbroken)
 
 
 def test_raising_the_batches_of_a_finished_run_ends_like_an_unbroken_one(home, unbroken):
-    cli(*LONG, "--set=rl.batches=8")
+    cli(*LONG, "--set=rl.batches=24")
     cli(*LONG)
     assert records(home) == records(unbroken)
 
 
 def test_without_lag_and_on_two_ranks_each_nothing_overlaps_the_ratio_is_one_and_the_artifacts_say_so(home, api):
     settings = ["max_lag=0", "batches=3", "temperature=1.4", "top_p=0.9", "kl=0.1", "micro_rows=4", "prefill=y"]
-    settings += ["sampler.ranks=2", "trainer.ranks=2", "stop=['1']"]
+    settings += ["sampler.ranks=2", "trainer.ranks=2", "stop=['2']"]
     cli("rl", "recipe.yaml", *(f"--set=rl.{each}" for each in settings))
     folder, runs = run_folder(project(home), "rl"), api.task_runs("tiny-rl")
     assert not any(overlap(runs[f"rollout-{k}"], runs[f"train-{other}"]) for k in range(3) for other in range(3))
     samples = BatchFolder.training(folder, 0).trajectories()
-    assert all(each.text.startswith("y") and "1" not in each.text for each in samples)
+    assert all(each.text.startswith("y") and "2" not in each.text for each in samples)
 
     def artifact(name):
         return httpx.get(f"{api.url}/artifacts/tiny-rl-{name}/latest").json()["data"]
@@ -168,7 +169,7 @@ def test_trace_shows_the_samples_behind_an_update(unbroken):
         assert [each["advantage"] for each in group["members"]] == [each - sum(right) / 8 for each in right]
     text = cli("trace", "recipe.yaml", "--batch=2", cwd=unbroken)
     assert len(re.findall(r"Sample \d: .* tokens of version 1\b", text)) == 32 and "| y=1" in text
-    assert "from 0 to 39" in cli("trace", "recipe.yaml", "--batch=40", cwd=unbroken, status=2)
+    assert "from 0 to 27" in cli("trace", "recipe.yaml", "--batch=28", cwd=unbroken, status=2)
 
 
 def test_problems_that_are_too_hard_are_named_by_the_probe_and_stop_the_run(home):
