@@ -6,8 +6,9 @@ from fractions import Fraction
 # A hyphen after a word or a bracket, as in 5-3, is no sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
 # `#### 2. Add them` is a Markdown heading.
-_MARKED = re.compile(rf"####[\s$*]*+((?>{_NUMBER.pattern}))(?![.):] \w)")
+_MARKED = re.compile(rf"####[\s$*]*+((?>{_NUMBER.pattern}))(?![.):] +\S)")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*+)\}")
+_SYMBOLIC = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan)(?![a-z])")
 
 
 def final_number(text: str) -> Fraction | None:
@@ -15,7 +16,8 @@ def final_number(text: str) -> Fraction | None:
     if (marked := marked_number(text)) is not None:
         return marked
     if boxed := _BOXED.findall(text := _plain(text)):
-        return _value(found[0]) if len(found := _NUMBER.findall(boxed[-1])) == 1 else None
+        found = _NUMBER.findall(boxed[-1])
+        return _value(found[0]) if len(found) == 1 and not _SYMBOLIC.search(boxed[-1]) else None
     return _value(found[-1]) if (found := _NUMBER.findall(text)) else None
 
 
@@ -29,6 +31,8 @@ def sole_number(text: str) -> Fraction | None:
 
 
 def _plain(text: str) -> str:
+    mixed = r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}"
+    text = re.sub(mixed, lambda at: f"{int(at[1]) * int(at[3]) + int(at[2])}/{at[3]}", text)
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
     return re.sub(r"\{,\}|,\\!|\\,", ",", text).replace("\\$", "$").replace("\N{MINUS SIGN}", "-")
 

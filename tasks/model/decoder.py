@@ -29,7 +29,16 @@ class Layout(NamedTuple):
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return _project(x, self.weight, self.bias)
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # With the few rows of a sampling step, a CPU's product is up to twice as fast with the weights on the left.
+    is_sampling = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+    if is_sampling and x.is_cpu and x.dtype == torch.float32 and x.shape[:-1].numel() <= 48:
+        product = (weight @ x.reshape(-1, x.size(-1)).T).T.contiguous().view(*x.shape[:-1], -1)
+        return product if bias is None else product + bias
+    return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 class Norm(nn.RMSNorm):
@@ -160,4 +169,4 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., W] to [..., V], in fp32."""
-        return F.linear(hidden, self.head.to(hidden.dtype)).float()
+        return _project(hidden, self.head).float()

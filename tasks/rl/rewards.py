@@ -1,5 +1,6 @@
 """What an answer is worth: by its problem's tests, by its final number, or by the user's own function."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from queue import LifoQueue
 
-from tokenloom.configs.errors import PassingError
+from tokenloom.configs.errors import PassingError, TokenloomError
 from tokenloom.configs.rewards import RewardBlock, SandboxBlock
 from tokenloom.tasks.data.numbers import final_number
 from tokenloom.tasks.data.problems import Problem
@@ -44,12 +45,19 @@ class Rewards(ExitStack):
         if function:
             for _ in range(workers):
                 self._idle.put(self.enter_context(RewardProcess(function, reward.timeout_seconds)))
+        self._stopped = threading.Event()
+        self.callback(self._stopped.set)
 
     def score(self, answers: Sequence[tuple[Problem, str]]) -> list[Reward]:
         """In order. A group's samples often agree, and are then graded once."""
         grade: Callable[[Problem, str], Reward] = self._by_function if self._block.function else self._by_problem
         distinct = list(dict.fromkeys(answers))
-        rewards = dict(zip(distinct, self._pool.map(lambda answer: grade(*answer), distinct), strict=True))
+        try:
+            rewards = dict(zip(distinct, self._pool.map(lambda answer: grade(*answer), distinct), strict=True))
+        except Exception:
+            if self._stopped.is_set():  # the run is ending for another cause, and a retry would only hide it
+                raise TokenloomError("Grading was stopped.") from None
+            raise
         return [rewards[answer] for answer in answers]
 
     def _by_problem(self, problem: Problem, text: str) -> Reward:

@@ -32,6 +32,7 @@ def _device(job: RlJob, seat: Seat) -> torch.device:
     computing = job.learning.computing
     if computing.deterministic:
         use_repeatable_kernels()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and nearly every tree has its own
     return choose_device(computing.device, computing.threads, seat.number)
 
 

@@ -37,7 +37,7 @@ class Suite:
         elif not any(isinstance(node, ast.Name) and node.id == entry_point for node in ast.walk(tree)):
             raise ValueError(f"there is no test: the test code neither defines check() nor uses {entry_point}")
         _require_test(tree)
-        return cls(_definitions(prompt), test, (entry_point,))
+        return cls(_definitions(prompt), test, (entry_point,))._checked()
 
     @classmethod
     def mbpp(cls, setup: str, asserts: Sequence[str]) -> Self:
@@ -59,7 +59,7 @@ class Suite:
         names = names or [name for name in _innermost_calls(ast.parse(tests, "<tests>")) if name in free][:1]
         if not names:
             raise ValueError("there is no test: the asserts use nothing that the candidate defines")
-        return cls("".join(f"import {module}\n" for module in modules) + setup, tests, tuple(names))
+        return cls("".join(f"import {module}\n" for module in modules) + setup, tests, tuple(names))._checked()
 
     @classmethod
     def calls(cls, function: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> Self:
@@ -76,6 +76,21 @@ class Suite:
             for arguments, results in zip(inputs, right, strict=True)
         )
         return cls("from json import dumps as _dumps, loads as _loads", "\n".join(tests), (function,), True)
+
+    def _checked(self) -> Self:
+        """Refuses tests that would pass every answer, or fail every answer."""
+        setup, tests = (ast.parse(each, "<tests>").body for each in (self.setup, self.tests))
+        if not _names_in(reached := _reached([*setup, *tests])) & set(self.names):
+            raise ValueError(
+                f"there is no test: {self.names[0]} is used only in code that never runs. Call the test functions, "
+                "outside any `if __name__` guard"
+            )
+        for node in (node for statement in reached for node in ast.walk(statement)):
+            modules = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+            for module in [node.module or "."] if isinstance(node, ast.ImportFrom) else modules:
+                if module.partition(".")[0] not in sys.stdlib_module_names:
+                    raise ValueError(f"they import {module}, and the sandbox has only the standard library")
+        return self
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,22 @@ def _parse(source: str, what: str) -> ast.Module:
 def _require_test(tree: ast.Module) -> None:
     if not any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in ast.walk(tree)):
         raise ValueError("there is no test: the test code asserts nothing")
+
+
+def _reached(body: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """The statements that run when a module is imported, and the functions and classes that those lead to."""
+    defined = [each for each in body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)]
+    guarded = [each for each in body if isinstance(each, ast.If) and "__name__" in _names_in([each.test])]
+    reached = [each for each in body if each not in defined and each not in guarded]
+    used: set[str] = set()
+    while fresh := _names_in(reached) - used:
+        reached += [each for each in defined if each.name in fresh]
+        used |= fresh
+    return reached
+
+
+def _names_in(nodes: Sequence[ast.AST]) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _definitions(prompt: str) -> str:

@@ -131,9 +131,11 @@ def test_a_worker_that_dies_is_started_again_by_its_tasks_retry(home, unbroken, 
 
 
 def test_raising_the_batches_of_a_finished_run_ends_like_an_unbroken_one(home, unbroken):
-    cli(*LONG, "--set=rl.batches=24")
-    cli(*LONG)
-    assert records(home) == records(unbroken)
+    cli(*LONG, "--set=rl.batches=10")
+    cli(*LONG, "--set=rl.eval_every=9")
+    model, theirs = (run_folder(project(each), "rl").model() for each in (home, unbroken))
+    assert model.files == theirs.files
+    assert [each.step for each in model.standing.held_out] == [0, 9, 10, 18, 27, 28]
 
 
 def test_without_lag_and_on_two_ranks_each_nothing_overlaps_the_ratio_is_one_and_the_artifacts_say_so(home, api):

@@ -44,8 +44,12 @@ def test_a_sample_stands_for_its_fenced_code_or_continues_the_opening():
         ("1/0", None),
         ("9" * 5000, None),
         ("No idea.", None),
+        ("#### 1. **Find it**\n#### 2) $x$\n\\boxed{18}", 18),
+        ("\\boxed{1\\frac{1}{2}}", Fraction(3, 2)),
+        ("\\boxed{\\sqrt{5}}", None),
+        ("\\boxed{\\frac{x}{5}}", None),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_the_final_number_is_the_marked_the_boxed_or_the_last(text, number):
     assert final_number(text) == number

@@ -1,23 +1,28 @@
 """The GPU's training and sampling against the plain paths: `python -m tests.gpu.checks`, from the repository's root.
 
-It needs only torch, numpy, pyarrow, safetensors, xxhash and transformers. `--rehearse` runs what a CPU allows of it.
+It needs only torch, numpy, pyarrow, safetensors, xxhash, msgspec, fsspec and transformers.
+`--rehearse` runs what a CPU allows of it.
 """
 
 import sys
 import tempfile
 import unittest
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from tokenloom.storage.arrays import Ragged
+from tokenloom.storage.batches import Trajectory
 from tokenloom.tasks.model.attention import fast_attention_error
 from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.devices import use_repeatable_kernels
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.shape import Shape
 from tokenloom.tasks.model.weights import dump_weights
+from tokenloom.tasks.rl.learner import Learner
 from tokenloom.tasks.rl.publisher import WeightPublisher
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.engine import Engine, Extent
@@ -98,6 +103,24 @@ class Checks(unittest.TestCase):
                     hidden = trained.model(ids, torch.arange(ids.size(1), device=DEVICE)[None])
                     plain = (trained.model.logits(hidden)[0, len(request.prompt) - 1 : -1] / 0.7).log_softmax(-1)
                     np.testing.assert_allclose(each.logprobs, plain[range(len(each.ids)), each.ids].tolist(), atol=1e-3)
+
+    def test_in_bf16_the_ratio_is_near_one_and_deterministic_updates_repeat(self):
+        self.addCleanup(torch.use_deterministic_algorithms, False)
+        use_repeatable_kernels()
+        sampling, prompt, found = Sampling(30, 0.7, (), 0.9), tuple(range(30, 80)), []
+        for _ in range(2):
+            served, trained = (engine_of("adamw", precision="bf16", compile=False) for _ in range(2))
+            (samples,) = DecoderSampler(served.model).sample([Request(prompt, tuple(range(8)))], sampling)
+            group = [
+                Trajectory(0, at, each.ids, each.logprobs, (), "length", at % 2, "", prompt, "", each.nucleus)
+                for at, each in enumerate(samples)
+            ]
+            job = SimpleNamespace(
+                sampling=sampling, learning=SimpleNamespace(optimizing=Optimizing(1e-3), computing=Computing())
+            )
+            found.append(Learner(job, trained.model, None, trained.optimizers, trained.ranks).update([group]))
+        self.assertAlmostEqual(found[0]["ratio"], 1, delta=0.02)
+        self.assertEqual(*found)
 
     def test_transformers_gives_the_logits_of_a_trained_model(self):
         from transformers import AutoModelForCausalLM

@@ -132,3 +132,12 @@ def test_a_stage_is_bound_to_its_functions_source(mine, tmp_path):
     (tmp_path / "mine.py").write_text(MINE.replace("eval(text)", "0"))
     with pytest.raises(ChangedError, match=r"rl\.reward\.function"):
         compare_binding(recipe, "rl", stored)
+
+
+def test_grading_that_is_stopped_is_no_fault_to_retry(mine, tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        with mine() as rewards:
+            scoring = pool.submit(rewards.score, [(FREE, "time.sleep(600)")])
+            wait_for((tmp_path / "mine.py.calls").exists)
+        assert str(scoring.exception()) == "Grading was stopped."
+    assert not isinstance(scoring.exception(), PassingError)

@@ -35,6 +35,15 @@ def test_names_are_what_the_candidate_must_define(setup, test, names):
         (Suite.humaneval, ("", "def check(:", "f"), "test code is not valid Python"),
         (Suite.humaneval, ("", "", "f"), "no test"),
         (Suite.humaneval, ("", "def check(candidate): pass", "f"), "no test"),
+        (Suite.humaneval, ("", "def test_f(): assert f()", "f"), "never runs"),
+        (Suite.humaneval, ("", "if __name__ == '__main__': assert f()", "f"), "never runs"),
+        (
+            Suite.mbpp,
+            ("import unittest", ["class T(unittest.TestCase):\n  def test(s): assert f()", "print()"]),
+            "never runs",
+        ),
+        (Suite.humaneval, ("", "def check(c):\n  import numpy.linalg\n  assert c()", "f"), "import numpy"),
+        (Suite.mbpp, ("from pandas import Series", ["assert f(Series())"]), "import pandas"),
         (Suite.humaneval, ("", "def check(c): assert c()", "a b"), "not a Python name"),
     ],
 )
@@ -42,6 +51,10 @@ def test_bad_tests_are_refused_in_one_line(make, arguments, cause):
     with pytest.raises(ValueError, match=cause) as error:
         make(*arguments)
     assert "\n" not in str(error.value)
+
+
+def test_a_test_function_that_is_called_counts():
+    assert Suite.mbpp("def one(): assert f()", ["def both(): one()", "both()"]).names == ("f",)
 
 
 def test_suite_can_be_pickled_and_hashed():
