@@ -164,7 +164,7 @@ def time_work(folder: Path, batches: int, micro_rows: list[int]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["graph", "work"], help="`work` needs trl, and 15 GB of disk")
-    parser.add_argument("--batches", type=int, default=8)
+    parser.add_argument("--batches", type=int, default=6)
     parser.add_argument("--micro-rows", type=int, nargs="*", default=[16], help="TRL's rows in one pass")
     options = parser.parse_args()
     with scratch() as folder:

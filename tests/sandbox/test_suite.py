@@ -39,7 +39,7 @@ def test_names_are_what_the_candidate_must_define(setup, test, names):
         (Suite.humaneval, ("", "if __name__ == '__main__': assert f()", "f"), "never runs"),
         (
             Suite.mbpp,
-            ("import unittest", ["class T(unittest.TestCase):\n  def test(s): assert f()", "print()"]),
+            ("import unittest", ["class T(unittest.TestCase):\n  def test(s): f()"]),
             "never runs",
         ),
         (Suite.humaneval, ("", "def check(c):\n  import numpy.linalg\n  assert c()", "f"), "import numpy"),
