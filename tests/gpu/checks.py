@@ -1,29 +1,21 @@
-"""The GPU's training and sampling against the plain paths: `python -m tests.gpu.checks`, from the repository's root.
+"""The GPU's training path against the plain one: `python -m tests.gpu.checks`, from the repository's root.
 
-It needs only torch, numpy, pyarrow, safetensors, xxhash, msgspec, fsspec and transformers.
-`--rehearse` runs what a CPU allows of it.
+It needs only torch, numpy, pyarrow, safetensors and transformers. `--rehearse` runs what a CPU allows of it.
 """
 
 import sys
 import tempfile
 import unittest
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from tokenloom.storage.arrays import Ragged
-from tokenloom.storage.batches import Trajectory
 from tokenloom.tasks.model.attention import fast_attention_error
 from tokenloom.tasks.model.decoder import Decoder
-from tokenloom.tasks.model.devices import use_repeatable_kernels
-from tokenloom.tasks.model.sampler import DecoderSampler
-from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.shape import Shape
 from tokenloom.tasks.model.weights import dump_weights
-from tokenloom.tasks.rl.learner import Learner
-from tokenloom.tasks.rl.publisher import WeightPublisher
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.engine import Engine, Extent
 from tokenloom.tasks.train.ranks import Ranks
@@ -85,43 +77,6 @@ class Checks(unittest.TestCase):
         torch.cuda.set_sync_debug_mode("default")
         self.assertEqual([each.wait().tokens for each in pending], [[512], [128]])
 
-    def test_the_samplers_graphs_follow_new_weights_and_agree_with_a_plain_pass(self):
-        served, trained = (engine_of(precision="fp32", attention="plain", compile=False) for _ in range(2))
-        sampler = DecoderSampler(served.model, fixed_shapes=True)
-        publisher, sampling = WeightPublisher(served.model), Sampling(40, 0.7, tuple(range(20)))
-        requests = [Request(tuple(range(30, 30 + length)), tuple(range(length, length + 6))) for length in (3, 70, 100)]
-        for version in (1, 2):
-            losses(trained, range(3))
-            for name, tensor in trained.model.state_dict().items():
-                publisher.stage(version, name, tensor)
-            if not REHEARSAL:
-                torch.cuda.synchronize()
-            publisher.publish(version)
-            for request, group in zip(requests, sampler.sample(requests, sampling), strict=True):
-                for each in group:
-                    ids = torch.tensor([request.prompt + each.ids], device=DEVICE)
-                    hidden = trained.model(ids, torch.arange(ids.size(1), device=DEVICE)[None])
-                    plain = (trained.model.logits(hidden)[0, len(request.prompt) - 1 : -1] / 0.7).log_softmax(-1)
-                    np.testing.assert_allclose(each.logprobs, plain[range(len(each.ids)), each.ids].tolist(), atol=1e-3)
-
-    def test_in_bf16_the_ratio_is_near_one_and_deterministic_updates_repeat(self):
-        self.addCleanup(torch.use_deterministic_algorithms, False)
-        use_repeatable_kernels()
-        sampling, prompt, found = Sampling(30, 0.7, (), 0.9), tuple(range(30, 80)), []
-        for _ in range(2):
-            served, trained = (engine_of("adamw", precision="bf16", compile=False) for _ in range(2))
-            (samples,) = DecoderSampler(served.model).sample([Request(prompt, tuple(range(8)))], sampling)
-            group = [
-                Trajectory(0, at, each.ids, each.logprobs, (), "length", at % 2, "", prompt, "", each.nucleus)
-                for at, each in enumerate(samples)
-            ]
-            job = SimpleNamespace(
-                sampling=sampling, learning=SimpleNamespace(optimizing=Optimizing(1e-3), computing=Computing())
-            )
-            found.append(Learner(job, trained.model, None, trained.optimizers, trained.ranks).update([group]))
-        self.assertAlmostEqual(found[0]["ratio"], 1, delta=0.02)
-        self.assertEqual(*found)
-
     def test_transformers_gives_the_logits_of_a_trained_model(self):
         from transformers import AutoModelForCausalLM
 
@@ -135,7 +90,11 @@ class Checks(unittest.TestCase):
             torch.testing.assert_close(model.logits(model(ids, ids)), theirs(ids).logits, atol=1e-3, rtol=1e-3)
 
 
-if __name__ == "__main__":
+def main():
     if not REHEARSAL and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU. Add --rehearse to run these checks on the CPU.")
     unittest.main(argv=[word for word in sys.argv if word != "--rehearse"], verbosity=2)
+
+
+if __name__ == "__main__":
+    main()

@@ -231,21 +231,23 @@ def test_the_flops_behind_mfu_are_those_that_pytorch_counts_and_half_of_full_att
 BARE = """
 import runpy, sys
 for name in "datasets fastokens msgspec prefect psutil pydantic pytest rich ruamel typer xxhash".split():
-    sys.modules[name] = None
-sys.argv = sys.argv[1:]
+    if name not in sys.argv[1].split():
+        sys.modules[name] = None
+sys.argv = sys.argv[2:]
 runpy.run_module(sys.argv[0], run_name="__main__")
 """
 
 
 @pytest.mark.parametrize(
-    ("command", "printed"),
+    ("command", "needs", "printed"),
     [
-        ("tests.gpu.checks --rehearse", "OK"),
-        ("benchmarks.gpu --rehearse", "tokens/s"),
+        ("tests.gpu.checks --rehearse", "", "OK"),
+        ("tests.gpu.rl_checks --rehearse", "msgspec xxhash", "OK"),
+        ("benchmarks.gpu --rehearse", "", "tokens/s"),
     ],
 )
-def test_the_gpu_commands_run_without_the_other_dependencies(command, printed):
+def test_the_gpu_commands_run_without_the_other_dependencies(command, needs, printed):
     done = subprocess.run(
-        [sys.executable, "-c", BARE, *command.split()], cwd=ROOT, capture_output=True, text=True, check=False
+        [sys.executable, "-c", BARE, needs, *command.split()], cwd=ROOT, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0 and printed in done.stdout + done.stderr, done.stderr
