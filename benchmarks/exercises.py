@@ -66,6 +66,7 @@ def write_recipe(folder: Path, name: str, model: str = MODEL, **rl: Any) -> Path
         "dataset": {"files": write_problems(folder).name},
         "groups": 8,
         "max_new_tokens": 32,
+        "chat_template": "chatml",
         "prefill": PREFILL,
         "stop": [FENCE],
         "learning_rate": 1e-5,

@@ -15,7 +15,7 @@ from exercises import FENCE, MODEL, PREFILL, write_recipe
 from harness import measure, scratch, verdict
 from huggingface_hub import constants
 
-from tokenloom import DatasetFactory, load_recipe, run
+from tokenloom import load_recipe, run
 from tokenloom.tasks.processes import CHILD_TUNING
 from tokenloom.tasks.rl.timeline import STAGES, Span, Timeline
 
@@ -45,13 +45,12 @@ def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
     from transformers import AutoTokenizer, StopStringCriteria, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from tokenloom.tasks.model.sources import Pretrained
     from tokenloom.tasks.rl.problems import batch_problems, pose
     from tokenloom.tasks.rl.rewards import Rewards
-    from tokenloom.tasks.train.start import start_prompter
+    from tokenloom.tasks.train.start import stage_prompter
 
-    block, prompter, ends = load_recipe(recipe).rl, start_prompter(Pretrained(MODEL, None)), []
-    posed, _ = pose(list(DatasetFactory.create_dataset(block)), prompter, 4096, block.holdout, PREFILL)
+    block, prompter, ends = load_recipe(recipe).rl, stage_prompter(load_recipe(recipe), "rl"), []
+    posed = pose(block, prompter, 4096, 0).training
     order = [index for batch in range(block.batches) for index in batch_problems(len(posed), batch, block.groups, 0)]
     rows = [{"prompt": prompter.vocabulary.decode(posed[index].prompt), "index": index} for index in order]
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")

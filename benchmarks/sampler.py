@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from exercises import FENCE, MODEL, PREFILL, write_problems
@@ -64,7 +65,7 @@ CONTENDERS = {"Tokenloom": tokenloom, "generate": generate}
 
 
 def time_rounds(name: str, problems: str, groups: int, limit: int, rounds: int) -> list[tuple[int, float]]:
-    prompter, draw = start_prompter(Pretrained(MODEL, None)), CONTENDERS[name]()
+    prompter, draw = replace(start_prompter(Pretrained(MODEL, None)), template=None), CONTENDERS[name]()
     found = list(DatasetFactory.create_dataset({"mode": "rl", "dataset": {"files": problems}}))
     prompts = [prompter.encode(found[index].prompt(True), PREFILL).tolist() for index in permutation(len(found), 0)]
     draw(prompts[-1:], 2)

@@ -1,11 +1,11 @@
 """What the recipe's blocks share. A key that a later release adds must default to the behaviour before it."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from tokenloom.configs.values import Globs, Location
+from tokenloom.configs.values import ClassName, Globs, Location, Name, Proportion
 
 _HUB_NAME = r"\b[\w.-]+\b/\b[\w.-]{1,96}\b"
 
@@ -31,6 +31,18 @@ class DatasetBlock(Block):
     """The Hub data set's split. The default is `train`."""
     backend: Annotated[str | None, Operational] = None
     """The reader to use, where the files' extension does not tell."""
+    reader: Annotated[ClassName | None, Operational] = Field(None, alias="class")
+    """Your own class that reads the records, as FILE.py:Class or package.module:Class."""
+    columns: dict[str, Location] | None = None
+    """For a field that a layout has, the name of the column that holds it, as in {prompt: question}."""
+    image_folder: Annotated[Location | None, Operational] = None
+    """Where the relative paths of images start. The default is the data file's folder."""
+    skip_bad_records: bool = False
+    """Count a record that cannot be used and go on, rather than stop."""
+    mix: Annotated[dict[Name, "DatasetBlock"], Field(min_length=1)] | None = None
+    """Several sets by name, in place of `files` or `hub`."""
+    weight: Proportion | None = None
+    """Of a set in a `mix`: its part of each epoch's examples, relative to the others' weights."""
 
     @field_validator("hub")
     @classmethod
@@ -39,14 +51,42 @@ class DatasetBlock(Block):
             raise ValueError("should be a data set's name in the form ORG/NAME, such as HuggingFaceFW/fineweb-edu")
         return name
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_list(cls, given: Any) -> Any:
+        if isinstance(given, list | str):
+            raise ValueError("should be a block: {files: GLOBS}, {hub: ORG/NAME} or {mix: {NAME: {files: GLOBS}}}")
+        return given
+
+    @model_validator(mode="after")
+    def _sets_agree(self) -> Self:
+        if not self.mix:
+            return self
+        if others := list(self.model_dump(exclude={"mix"}, exclude_defaults=True)):
+            raise ValueError(f"has `{others[0]}` beside `mix`. Give it to each set that needs it")
+        if any(each.mix for each in self.mix.values()):
+            raise ValueError("has a `mix` within a `mix`. List all sets in one")
+        if len({each.weight is None for each in self.mix.values()}) > 1:
+            raise ValueError("has sets with and without a `weight`. Give one to each, or to none")
+        return self
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if (self.files is None) == (self.hub is None):
+        if (self.files and self.hub) or not (self.files or self.hub or self.mix or self.reader):
             raise ValueError("needs exactly one of `files` and `hub`")
-        if self.files and (self.config or self.revision or self.split):
+        if not self.hub and (self.config or self.revision or self.split):
             raise ValueError("takes `config`, `revision` and `split` only with `hub`")
         if self.backend in (("jsonl", "parquet") if self.hub else ("huggingface",)):
             raise ValueError(
                 f"cannot have `backend: {self.backend}` with `{'hub' if self.hub else 'files'}`. Remove it"
             )
         return self
+
+
+def _single(dataset: DatasetBlock) -> DatasetBlock:
+    if dataset.mix or dataset.weight:
+        raise ValueError(f"cannot have `{'mix' if dataset.mix else 'weight'}` here. Name each set on its own")
+    return dataset
+
+
+SingleSet = Annotated[DatasetBlock, AfterValidator(_single)]

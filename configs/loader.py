@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.messages import explain, keys_at, suggestion, unknown_key
 from tokenloom.configs.recipes import BUNDLED
@@ -20,10 +21,15 @@ MAX_RECIPE_BYTES = 1_000_000
 
 Layer = dict[Any, Any]
 
+_AS_TYPED = ("name", "store", "files", "load", "encoder", "image_folder")
+
 # Choosing one origin drops the inherited keys of the other.
 _REPLACES = {
-    ("dataset", "files"): ("hub", "config", "revision", "split"),
-    ("dataset", "hub"): ("files", "config", "revision"),
+    ("dataset", "files"): ("hub", "config", "revision", "split", "mix"),
+    ("dataset", "hub"): ("files", "config", "revision", "mix"),
+    ("dataset", "mix"): tuple(
+        field.alias or name for name, field in DatasetBlock.model_fields.items() if name != "mix"
+    ),
     ("model", "load"): tuple(ModelBlock.model_fields),
     ("tokenizer", "load"): ("train",),
     ("tokenizer", "train"): ("load",),
@@ -92,7 +98,7 @@ def _override(text: str) -> Layer:
     if not raw.strip():
         raise RecipeError(f"--set {text} has no value. Give one, or write {key}=null to remove the key.")
     # Names and paths are taken as typed, since YAML would read `*.jsonl` as an alias and `1.10` as 1.1.
-    as_typed = key.rpartition(".")[2] in ("name", "store", "files", "load") and not raw.startswith(("[", "'", '"'))
+    as_typed = key.rpartition(".")[2] in _AS_TYPED and not raw.startswith(("[", "'", '"'))
     value: Any = raw if as_typed and raw != "null" else _parse(raw, f"--set {text}")
     for part in reversed(key.split(".")):
         value = {part: value}
@@ -108,7 +114,7 @@ def _check_nulls(base: Any, over: Layer, path: tuple[str, ...] = ()) -> None:
             _check_nulls(inherited.get(key), value, (*path, str(key)))
         elif value is not None or key in inherited:
             continue
-        elif path[-1:] in (("sources",), ("sets",)):
+        elif path[-1:] in (("sources",), ("sets",), ("mix",), ("columns",)):
             raise RecipeError(f"{dotted} is null, but there is none to remove.{suggestion(str(key), inherited)}")
         elif key not in keys_at(path):
             raise RecipeError(unknown_key((*path, str(key))))
@@ -123,7 +129,7 @@ def _merge(base: Any, over: Layer, block: str = "") -> Layer:
             merged.pop(key, None)
         else:
             merged[key] = (
-                _merge(merged.get(key), value, "dataset" if block == "sets" else key)
+                _merge(merged.get(key), value, "dataset" if block in ("sets", "mix") else key)
                 if isinstance(value, dict)
                 else value
             )
@@ -137,17 +143,17 @@ def _anchor(layer: Layer, folder: Path) -> Layer:
 
 def _anchor_value(key: Any, value: Any, folder: Path) -> Any:
     match key, value:
-        case _, dict():
+        case _, dict() if key != "columns":
             return _anchor(value, folder)
         case "files", list():
             return [_anchor_value(key, pattern, folder) for pattern in value]
         case "files", str() if value:
             return _locate(value, Path(glob.escape(str(folder))))
-        case "store", str() | int() if value:
+        case "store" | "image_folder", str() | int() if value:
             return _locate(str(value), folder)
-        case "function", str() if ".py:" in value:
+        case "function" | "class", str() if ".py:" in value:
             return _locate(value, folder)
-        case "load", str() if value.endswith(".json") or os.path.exists(_locate(value, folder)):
+        case "load" | "encoder", str() if value.endswith(".json") or os.path.exists(_locate(value, folder)):
             return _locate(value, folder)
     return value
 

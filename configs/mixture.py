@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokenloom.configs.blocks import Block, DatasetBlock, Operational
+from tokenloom.configs.blocks import Block, Operational, SingleSet
 from tokenloom.configs.quotas import token_quotas
 from tokenloom.configs.values import (
     Address,
@@ -57,7 +57,7 @@ class SourceBlock(Block):
 
     share: Share
     """The source's part of the mixture's tokens."""
-    dataset: DatasetBlock
+    dataset: SingleSet
     kind: Literal["text", "repository"] = "text"
     """Whether a record is one text, or a repository of files."""
     fim_rate: Rate = 0.0
@@ -90,7 +90,7 @@ class SourceBlock(Block):
 
 
 class DecontaminateBlock(Block):
-    sets: Annotated[dict[Name, DatasetBlock], Field(min_length=1)]
+    sets: Annotated[dict[Name, SingleSet], Field(min_length=1)]
     """Evaluation sets by name. Every text field of their records counts."""
     words: Annotated[Count, Field(ge=3, le=100)] = 13
     """A text or file is dropped if it shares this many words in a row with a set."""

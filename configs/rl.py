@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tokenloom.configs.blocks import Block, DatasetBlock, Operational
 from tokenloom.configs.rewards import RewardBlock, SandboxBlock
-from tokenloom.configs.training import StageBlock
+from tokenloom.configs.training import ChatTemplateName, StageBlock
 from tokenloom.configs.values import Count, Device, Holdout, Positive, Rate, Texts, Weight, Whole
 
 
@@ -37,6 +37,8 @@ class RlBlock(StageBlock):
     """Draw only from the likeliest tokens that together have this probability."""
     stop: Texts = []  # noqa: RUF012
     """A sample ends at the first of these strings."""
+    chat_template: ChatTemplateName = "own"
+    """`own` prompts a chat model with its own template."""
     prefill: str = ""
     """Text that opens every answer, such as a code fence. The model continues it."""
     learning_rate: Positive = 1e-6

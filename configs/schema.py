@@ -8,14 +8,16 @@ from pydantic import field_validator, model_validator
 from tokenloom.configs.blocks import Block
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.rl import RlBlock
-from tokenloom.configs.training import ModelBlock, PretrainBlock, SftBlock
+from tokenloom.configs.training import ModelBlock, PretrainBlock
+from tokenloom.configs.tuning import SftBlock, VisionBlock, VlmBlock, VlmSftBlock
 from tokenloom.configs.values import (
     Location,
     Name,
     Whole,
 )
 
-STAGES = ("mixture", "pretrain", "sft", "rl")
+STAGES = ("mixture", "pretrain", "sft", "rl", "vlm", "vlm_sft")
+VISION_STAGES = ("vlm", "vlm_sft")
 
 
 class Recipe(Block):
@@ -29,6 +31,8 @@ class Recipe(Block):
     pretrain: PretrainBlock | None = None
     sft: SftBlock | None = None
     rl: RlBlock | None = None
+    vlm: VlmBlock | None = None
+    vlm_sft: VlmSftBlock | None = None
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -43,8 +47,13 @@ class Recipe(Block):
         if start := getattr(self, stage).start:
             run, before = start.split("/")
             return run, before
-        earlier = [before for before in self.stages[: self.stages.index(stage)] if before != "mixture"]
+        earlier = [before for before in self.stages[: self.stages.index(stage)] if before not in ("mixture", "rl")]
         return (self.name, earlier[-1]) if earlier else None
+
+    def adds_encoder(self, stage: str) -> bool:
+        """Whether the stage gives a text model its vision encoder."""
+        start = self.start_of(stage)
+        return stage in VISION_STAGES and not (start and start[1] in VISION_STAGES)
 
     @model_validator(mode="before")
     @classmethod
@@ -75,4 +84,14 @@ class Recipe(Block):
                 )
             if start and start[0] == self.name and STAGES.index(start[1]) >= STAGES.index(stage):
                 raise ValueError(f"starts `{stage}` from {'/'.join(start)}, which is not before it. Name another run")
+            if start and start[1] in VISION_STAGES:
+                _check_vision_start(stage, getattr(self, stage), "/".join(start))
         return self
+
+
+def _check_vision_start(stage: str, block: Block, start: str) -> None:
+    if not isinstance(block, VisionBlock):
+        raise ValueError(f"starts `{stage}`, which trains on text alone, from the vision model {start}. Name another")
+    if block.encoder or block.image_size:
+        key = "encoder" if block.encoder else "image_size"
+        raise ValueError(f"has `{stage}.{key}`, but {start} brings its own. Remove the key, or set it there")

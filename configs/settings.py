@@ -41,6 +41,8 @@ def _walk(prefix: str, block: Block) -> Iterator[tuple[str, Any, Any]]:
             continue
         if isinstance(value, Block):
             yield from _walk(key, value)
+        elif name == "columns":
+            yield key, value, None
         elif isinstance(value, dict):
             yield key, list(value), None  # the sources' order settles the scheduler's ties
             for member, member_block in value.items():

@@ -1,15 +1,14 @@
 """The recipe's blocks for the model and the stages that train it."""
 
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from tokenloom.configs.blocks import Block, DatasetBlock, Operational
+from tokenloom.configs.blocks import Block, Operational
 from tokenloom.configs.values import (
     Count,
     Device,
-    Holdout,
     Location,
     Positive,
     Rate,
@@ -25,6 +24,7 @@ def _host_and_port(value: str) -> str:
 
 
 Endpoint = Annotated[str, AfterValidator(_host_and_port)]
+ChatTemplateName = Literal["own", "chatml"]
 
 
 class ModelBlock(Block):
@@ -140,23 +140,10 @@ class PretrainBlock(SupervisedBlock):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if self.from_step and (not self.start or self.start.endswith("/rl")):
+        if self.from_step and not (self.start or "").endswith(("/pretrain", "/sft")):
             raise ValueError("has `from_step`, which needs `from: RUN/pretrain` or `from: RUN/sft`")
         if self.node_rank >= self.nodes:
             raise ValueError(f"has node_rank {self.node_rank} and {self.nodes} nodes. Number the nodes from 0")
         if self.nodes > 1 and not self.rendezvous:
             raise ValueError(f"has {self.nodes} nodes but no `rendezvous`. Set it to HOST:PORT of node 0")
         return self
-
-
-class SftBlock(SupervisedBlock):
-    mode: ClassVar[str] = "sft"
-
-    dataset: DatasetBlock
-    epochs: Count = 2
-    seq_len: Count | None = None
-    """Tokens in a packed row. The default, and the most, is the model's context."""
-    batch_rows: Count = 32
-    learning_rate: Positive = 1e-4
-    holdout: Holdout = 0.01
-    """The share of conversations kept for validation."""

@@ -55,6 +55,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Rate = Annotated[float, Field(ge=0, le=1), BeforeValidator(_proportion)]
 Holdout = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_proportion)]
+Proportion = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_proportion)]
 Share = Annotated[Decimal, Field(gt=0, le=1), BeforeValidator(_proportion), AfterValidator(Decimal.normalize)]
 Name = Annotated[
     str,
@@ -64,9 +65,10 @@ Name = Annotated[
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Globs = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(_listed)]
 Device = Annotated[str, _shaped(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
-StageOfRun = Annotated[str, _shaped(rf"{_NAME}/(pretrain|sft|rl)", "RUN/STAGE, such as my-coder/pretrain")]
+StageOfRun = Annotated[str, _shaped(rf"{_NAME}/(pretrain|sft|rl|vlm|vlm_sft)", "RUN/STAGE, such as my-coder/pretrain")]
 Address = Annotated[str, _shaped(r"((tcp|tls)://)?[^\s/@]+:\d{1,5}", "an address such as tcp://scheduler:8786")]
 Labels = Annotated[list[Location], Field(min_length=1), BeforeValidator(_listed)]
 Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
 Score = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+ClassName = Annotated[str, _shaped(r"(.+\.py|[\w.]+):\w+", "FILE.py:Class or package.module:Class")]
 FunctionName = Annotated[str, _shaped(r"(.+\.py|[\w.]+):\w+", "FILE.py:function or package.module:function")]

@@ -19,8 +19,8 @@ def rl(recipe: Recipe) -> None:
     """Measure the held-out pass rate, train the batches that are left, measure again, and export the model."""
     with attempt(recipe, "rl"), Session(recipe) as session:
         get_run_logger().info(
-            "Of %(problems)d problems, %(training)d are trained on, %(measured)d measure the pass rate, and "
-            "%(overlong)d are left out as too long.",
+            "Of %(problems)d problems, %(training)d are trained on, %(measured)d measure the pass rate, "
+            "%(overlong)d are left out as too long, and %(skipped)d as bad records.",
             vars(session.counts),
         )
         batches, lag = session.block.batches, session.block.max_lag

@@ -7,11 +7,18 @@ from prefect import flow
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.mixture import materialize
 from tokenloom.flows.rl import rl
-from tokenloom.flows.training import pretrain, sft
+from tokenloom.flows.training import pretrain, sft, vlm, vlm_sft
 from tokenloom.tasks.bindings import check_binding
 from tokenloom.tasks.stages import is_done
 
-STAGE_FLOWS: dict[str, Callable[[Recipe], None]] = {"mixture": materialize, "pretrain": pretrain, "sft": sft, "rl": rl}
+STAGE_FLOWS: dict[str, Callable[[Recipe], None]] = {
+    "mixture": materialize,
+    "pretrain": pretrain,
+    "sft": sft,
+    "rl": rl,
+    "vlm": vlm,
+    "vlm_sft": vlm_sft,
+}
 
 
 @flow(flow_run_name="{recipe.name}")

@@ -28,8 +28,24 @@ def pretrain(recipe: Recipe) -> None:
 @flow(flow_run_name="{recipe.name}-sft", task_runner=Threads())
 def sft(recipe: Recipe) -> None:
     """Pack the conversations, and train on their answers."""
-    assert recipe.sft
-    with attempt(recipe, "sft"), Launch(settings_of(Placement, recipe.sft)) as ranks:
-        if not read_prepared(run_folder(recipe, "sft")):
-            tasks.pack.submit(recipe).result()
-        tasks.train.submit(recipe.sft, ranks, sft_job(recipe)).result()
+    _tune(recipe, "sft")
+
+
+@flow(flow_run_name="{recipe.name}-vlm", task_runner=Threads())
+def vlm(recipe: Recipe) -> None:
+    """Give the model a vision encoder, and train the projector between them on captions."""
+    _tune(recipe, "vlm")
+
+
+@flow(flow_run_name="{recipe.name}-vlm-sft", task_runner=Threads())
+def vlm_sft(recipe: Recipe) -> None:
+    """Pack the conversations with their images, and train on their answers."""
+    _tune(recipe, "vlm_sft")
+
+
+def _tune(recipe: Recipe, stage: str) -> None:
+    block = getattr(recipe, stage)
+    with attempt(recipe, stage), Launch(settings_of(Placement, block)) as ranks:
+        if not read_prepared(run_folder(recipe, stage)):
+            tasks.pack.submit(recipe, stage).result()
+        tasks.train.submit(block, ranks, sft_job(recipe, stage)).result()

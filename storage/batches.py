@@ -84,6 +84,8 @@ class ProblemCounts:
     overlong: int
     training: int
     measured: int
+    skipped: int = 0
+    """Bad records."""
 
 
 def write_problem_counts(run: RunFolder, counts: ProblemCounts) -> None:

@@ -18,7 +18,7 @@ from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
 from tokenloom.tasks.functions import UserFunction
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.model.sources import Pretrained
-from tokenloom.tasks.train.start import start_of
+from tokenloom.tasks.train.start import encoder_of, start_of
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _renaming(recipe: Recipe, stage: str) -> str:
         keep.append(f"`{stage}.from: {'/'.join(start)}`")
     if stage == "pretrain":
         keep.append(f"`mixture.name: {recipe.mixture_name}`")
-    elif earlier := recipe.stages[: recipe.stages.index(stage)]:
+    elif earlier := recipe.stages[: recipe.stages.index(stage)]:  # they would be made again under the new name
         keep += [f"`{each}: null`" for each in earlier]
     return f"give the recipe another `name`, with {', '.join(keep)}"
 
@@ -96,17 +96,19 @@ def _inputs(recipe: Recipe, stage: str) -> Iterator[tuple[str, _Named]]:
         return
     if isinstance(start := start_of(recipe, stage), Pretrained):
         location, is_done = "@".join(filter(None, astuple(start))), bool(run_folder(recipe, stage).model())
-        yield "model.load", _Named(location, partial(_model_digest, start), is_done)
+        yield "model.load", _Named(location, partial(_model_digest, "model.load", start), is_done)
     elif start:
         yield f"{stage}.from", _Named(start.folder, partial(_digest_of, start.model))
     if stage == "pretrain":
         mixture = mixture_folder(recipe)
         yield "mixture", _Named(mixture.folder, partial(_digest_of, mixture.manifest))
     else:
-        yield (
-            f"{stage}.dataset",
-            _Named(_location(block.dataset), lambda: DatasetFactory.create_dataset(block).digest()),
-        )
+        for name, dataset in (block.dataset.mix or {"": block.dataset}).items():
+            key = f"{stage}.dataset.mix.{name}" if name else f"{stage}.dataset"
+            yield key, _Named(_location(dataset), partial(_data_digest, stage, dataset))
+    if encoder := encoder_of(recipe, stage):
+        key, is_done = f"{stage}.encoder", bool(run_folder(recipe, stage).model())
+        yield key, _Named(encoder.location, partial(_model_digest, key, encoder), is_done)
     if stage == "rl" and (function := block.reward.function):
         yield "rl.reward.function", _Named(function, partial(_function_digest, function))
 
@@ -119,6 +121,8 @@ def _mixture_inputs(mixture: MixtureBlock) -> Iterator[tuple[str, _Named]]:
         datasets |= {f"mixture.decontaminate.sets.{name}": each for name, each in mixture.decontaminate.sets.items()}
     for key, dataset in datasets.items():
         yield key, _Named(_location(dataset), partial(_listing_digest, dataset), True)
+        if dataset.reader:
+            yield f"{key}.class", _Named(dataset.reader, partial(_function_digest, dataset.reader))
     for name, source in mixture.sources.items():
         if function := source.filters.function:
             yield f"mixture.sources.{name}.filters.function", _Named(function, partial(_function_digest, function))
@@ -128,13 +132,17 @@ def _digest_of(read_marker: Callable[[], Any]) -> str | None:
     return marker.digest if (marker := read_marker()) else None
 
 
-def _model_digest(model: Pretrained) -> str:
-    with blaming("model.load"):
+def _model_digest(key: str, model: Pretrained) -> str:
+    with blaming(key):
         return model.digest()
 
 
+def _data_digest(mode: str, dataset: DatasetBlock) -> str:
+    return DatasetFactory.reader({"mode": mode, "dataset": dataset}).digest()
+
+
 def _listing_digest(dataset: DatasetBlock) -> str:
-    files = DatasetFactory.create_dataset({"mode": "pretrain", "dataset": dataset}).files()
+    files = DatasetFactory.reader({"mode": "pretrain", "dataset": dataset}).open().files()
     return fingerprint([(file.name, file.size) for file in files])
 
 
@@ -147,4 +155,4 @@ def _function_digest(spec: str) -> str | None:
 
 
 def _location(dataset: DatasetBlock) -> str:
-    return dataset.hub or ", ".join(dataset.files or ())
+    return dataset.hub or ", ".join(dataset.files or ()) or str(dataset.reader)

@@ -1,4 +1,4 @@
-"""A user's own function. Its source travels with the work, so workers need not have the file."""
+"""A user's own function or class. Its source travels with the work, so workers need not have the file."""
 
 import importlib.util
 import inspect
@@ -49,10 +49,11 @@ class UserFunction:
     def unusable(self, error: Exception) -> DataError:
         is_absent = getattr(error, "name", None) == self.name
         cause = f"it defines no `{self.name}`" if is_absent else f"{type(error).__name__}: {error}"
+        kind = self.key.rpartition(".")[2]
         return DataError(
             f"The {self.role} {self.origin}:{self.name} cannot be loaded: {cause}. Set `{self.key}` to "
-            "FILE.py:function, or to package.module:function if it is installed. "
-            f"The function takes {' and '.join(self.takes)}."
+            f"FILE.py:{kind}, or to package.module:{kind} if it is installed. "
+            f"The {kind} takes {' and '.join(self.takes)}."
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import DataError
 from tokenloom.configs.rewards import RewardBlock, SandboxBlock
-from tokenloom.storage.mixtures import Unit
+from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.data.backends import JsonlBackend, ParquetBackend
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Record
 from tokenloom.tasks.data.fields import required
@@ -33,7 +33,7 @@ class Completion:
 class _CompletionMode(Dataset[Completion]):
     _LAYOUT = 'A sample is {"task_id": ..., "completion": "..."}, and their file comes after that of the problems.'
 
-    def parse(self, record: Record) -> Completion:
+    def parse(self, record: Record, file: DataFile) -> Completion:
         text, task_id = required(record, "completion", str, self._LAYOUT), record.get("task_id")
         if not isinstance(task_id, str | int | float):
             raise BadRecord(f"`task_id` is absent, or neither text nor a number. {self._LAYOUT}")
@@ -44,7 +44,7 @@ def read_problems(path: str) -> dict[str, Problem]:
     """By name. A problem without one is named by its place in the file, from 0."""
     problems: dict[str, Problem] = {}
     dataset = _dataset(RlMode, path)
-    for number, (unit, position, problem) in enumerate(_examples(dataset)):
+    for number, (unit, position, problem) in enumerate(dataset.placed()):
         if (name := problem.name or str(number)) in problems:
             raise dataset.refusal(unit, position, f"an earlier problem is {name!r} too. Give each its own `task_id`.")
         problems[name] = replace(problem, name=name)
@@ -60,7 +60,7 @@ def grade(
     problems, dataset = read_problems(problems_path), _dataset(_CompletionMode, samples_path)
     samples: list[Completion] = []
     answers: list[tuple[Problem, str]] = []
-    for unit, position, sample in _examples(dataset):
+    for unit, position, sample in dataset.placed():
         if not (problem := problems.get(name_of(sample.task_id))):
             cause = f"{problems_path} has no problem {sample.task_id!r:.80}. Its first is {next(iter(problems))!r}."
             raise dataset.refusal(unit, position, f"{cause} Correct the `task_id`.")
@@ -82,9 +82,4 @@ def _dataset(mode: type, path: str) -> Dataset[Any]:
         raise DataError(f"{path} is not a file. Name one in JSON Lines, JSON or Parquet.")
     backend = backend_of(path) or "jsonl"
     reader = type("Reader", (mode, ParquetBackend if backend == "parquet" else JsonlBackend), {})
-    return reader(DatasetConfig("rl", DatasetBlock(files=(path,), backend=backend)))
-
-
-def _examples(dataset: Dataset[Any]) -> Iterator[tuple[Unit, int, Any]]:
-    for unit in (Unit(file, 0, file.size) for file in dataset.files()):
-        yield from ((unit, position, example) for position, example in dataset.examples(unit))
+    return reader(DatasetConfig("rl", DatasetBlock.model_validate({"files": path, "backend": backend})))

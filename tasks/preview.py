@@ -1,20 +1,24 @@
 """A stage's first examples as the model gets them. Needs only the tokenizer, and stores nothing."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.arrays import Ids
+from tokenloom.storage.examples import Tally
 from tokenloom.storage.mixtures import MixtureFolder, Unit
 from tokenloom.tasks.bindings import check_binding
-from tokenloom.tasks.data.chat import Prompter, encode_conversations
-from tokenloom.tasks.data.factory import DatasetFactory
+from tokenloom.tasks.data.chat import Prompter
+from tokenloom.tasks.data.tallies import weighted
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.mixture.encoder import Encoder
@@ -23,7 +27,10 @@ from tokenloom.tasks.mixture.ngrams import Ngrams
 from tokenloom.tasks.mixture.plan import row_sources
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.units import capped
-from tokenloom.tasks.train.start import start_of, start_prompter
+from tokenloom.tasks.rl.problems import Posed, pose
+from tokenloom.tasks.train.examples import SetExamples
+from tokenloom.tasks.train.prepare import stage_examples
+from tokenloom.tasks.train.start import shape_of, stage_prompter, start_of, start_prompter
 
 
 @dataclass(frozen=True)
@@ -39,36 +46,58 @@ class Example:
         return cls(label, [(vocabulary.decode(ids[a:b]), bool(supervised[a])) for a, b in itertools.pairwise(edges)])
 
 
-def preview(recipe: Recipe, stage: str) -> Iterator[Example]:
+@dataclass(frozen=True)
+class Preview:
+    """`tallies` reads all records, and gives nothing for the mixture, which has a report of its own."""
+
+    examples: Iterator[Example]
+    tallies: Callable[[], dict[str, Tally]] = dict
+
+
+def preview(recipe: Recipe, stage: str) -> Preview:
     if stage not in recipe.stages:
         raise RecipeError(f"The recipe has no stage `{stage}`. Name one of {', '.join(recipe.stages)}.")
     if recipe.mixture and stage in ("mixture", "pretrain"):
         vocabulary = _mixture_vocabulary(recipe)
-        for label, ids in _rows(mixture_folder(recipe), recipe.mixture, vocabulary):
-            yield Example.of(label, vocabulary, ids, np.arange(len(ids)) > 0)
-        return
-    prompter = _prompter(recipe, stage)
-    for number, example in enumerate(DatasetFactory.create_dataset(getattr(recipe, stage))):
-        if stage == "sft":
-            encoded, supervised = encode_conversations(prompter.vocabulary, [example])
-            yield Example.of(f"conversation {number}", prompter.vocabulary, encoded.values, supervised)
-        else:
-            assert recipe.rl
-            ids = prompter.encode(example.prompt(prompter.chat), recipe.rl.prefill)
-            yield Example.of(
-                f"problem {example.name or number}", prompter.vocabulary, ids, np.zeros(len(ids), np.bool_)
-            )
+        rows = _rows(mixture_folder(recipe), recipe.mixture, vocabulary)
+        return Preview(Example.of(label, vocabulary, ids, np.arange(len(ids)) > 0) for label, ids in rows)
+    pending = [each for each in recipe.stages if each != "mixture" and not run_folder(recipe, each).model()]
+    prompter = _prompter(recipe, stage, pending)
+    if recipe.rl and stage == "rl":
+        problems = pose(recipe.rl, prompter, shape_of(recipe, stage, pending=pending).context, recipe.seed)
+        return Preview(_prompts(problems.in_order, prompter.vocabulary), lambda: problems.tallies)
+    sets = partial(stage_examples, recipe, stage, prompter, pending)
+    each_set = [_conversations(name, examples, prompter.vocabulary) for name, examples in sets().items()]
+    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*each_set)))
+    return Preview(in_turn, lambda: _tallies(sets(), getattr(recipe, stage).dataset))
 
 
-def _prompter(recipe: Recipe, stage: str) -> Prompter:
-    """That of the model which the stage starts from, finished or not."""
+def _prompts(problems: Sequence[Posed], vocabulary: Vocabulary) -> Iterator[Example]:
+    for posed in problems:
+        ids = np.array(posed.prompt, np.int32)
+        yield Example.of(f"problem {posed.problem.name}", vocabulary, ids, np.zeros(len(ids), np.bool_))
+
+
+def _conversations(name: str, examples: SetExamples, vocabulary: Vocabulary) -> Iterator[Example]:
+    for chunk in examples:
+        ids, supervised = chunk.examples.ids, chunk.examples.supervised
+        for at, (start, end) in enumerate(itertools.pairwise(ids.bounds)):
+            label = f"{name or 'conversation'} {chunk.numbers[at]}{', held out' if chunk.held_out[at] else ''}"
+            yield Example.of(label, vocabulary, ids[at], supervised[start:end])
+
+
+def _tallies(sets: Mapping[str, SetExamples], dataset: DatasetBlock) -> dict[str, Tally]:
+    deque(itertools.chain(*sets.values()), maxlen=0)
+    return weighted({name: examples.tally() for name, examples in sets.items()}, dataset)
+
+
+def _prompter(recipe: Recipe, stage: str, pending: Sequence[str]) -> Prompter:
+    """That of the stage, whether or not the model before it is finished."""
     before, start = recipe.start_of(stage), start_of(recipe, stage)
-    if before and before[0] == recipe.name and before[1] in recipe.stages and not run_folder(recipe, before[1]).model():
-        if before[1] == "pretrain":
-            return Prompter(_mixture_vocabulary(recipe), chat=False)
-        return replace(_prompter(recipe, before[1]), chat=True)
-    assert start
-    return start_prompter(start)
+    if stage == "pretrain":
+        return Prompter(_mixture_vocabulary(recipe), False, start_prompter(start).template if start else None)
+    is_coming = before and before[0] == recipe.name and before[1] in pending
+    return stage_prompter(recipe, stage, _prompter(recipe, before[1], pending) if before and is_coming else None)
 
 
 def _mixture_vocabulary(recipe: Recipe) -> Vocabulary:

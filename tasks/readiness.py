@@ -1,22 +1,35 @@
 """Whether a training stage can start: its model, its records, its device and its reward."""
 
+from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
 
 from tokenloom.configs.errors import DataError, RecipeError, blaming
 from tokenloom.configs.rl import RlBlock
-from tokenloom.configs.schema import Recipe
-from tokenloom.configs.training import SftBlock, SupervisedBlock
+from tokenloom.configs.schema import VISION_STAGES, Recipe
+from tokenloom.configs.training import SupervisedBlock
+from tokenloom.configs.tuning import SftBlock
+from tokenloom.storage.examples import read_prepared
 from tokenloom.storage.runs import Checkpoint
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.holdout import is_held_out
+from tokenloom.tasks.data.mixing import epoch_sizes
 from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.model.sources import Pretrained, read_shape
 from tokenloom.tasks.processes import Child
 from tokenloom.tasks.rl.reward_function import check_reward_function
 from tokenloom.tasks.sandbox.grader import check_isolation
 from tokenloom.tasks.stages import is_done
-from tokenloom.tasks.train.start import check_same_tokenizer, shape_of, start_of, start_prompter
+from tokenloom.tasks.train.start import (
+    check_same_tokenizer,
+    encoder_of,
+    row_length,
+    shape_of,
+    sight_of,
+    stage_prompter,
+    start_of,
+    start_prompter,
+)
 
 
 def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: bool) -> None:
@@ -28,8 +41,9 @@ def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: boo
     if stage == "pretrain":
         mixture, remade = mixture_folder(recipe), anew and "mixture" in pending
         check_same_tokenizer(recipe, stored=not remade and mixture.store.exists(mixture.tokenizer_key))
-    if isinstance(block, SftBlock | RlBlock):
-        _check_records(stage, block)
+    image_size = _check_vision(recipe, stage, pending) if stage in VISION_STAGES else None
+    if isinstance(block, SftBlock | RlBlock) and (anew or not read_prepared(run_folder(recipe, stage))):
+        _check_records(stage, block, image_size)
     if isinstance(block, RlBlock):
         _check_rl(recipe, block, pending, 0 if anew else run_folder(recipe, stage).newest_step())
     elif block.wandb and not find_spec("wandb"):
@@ -54,7 +68,9 @@ def _check_start(recipe: Recipe, stage: str) -> None:
         with blaming("model.load"):
             read_shape(start)
             start.digest()
-            start_prompter(start)
+            prompter = start_prompter(start)
+            if stage != "pretrain":
+                stage_prompter(recipe, stage, prompter).encode("")
     elif isinstance(start, Checkpoint):
         _check_branch(recipe, start)
     elif start and not start.model():
@@ -78,15 +94,45 @@ def _check_branch(recipe: Recipe, start: Checkpoint) -> None:
         raise RecipeError(f"{start.location} holds the state of {theirs}. Set pretrain.optimizer to that, to branch.")
 
 
-def _check_records(stage: str, block: SftBlock | RlBlock) -> None:
-    """Reads every record, so that a bad one is named now and not after pretraining."""
+def _check_records(stage: str, block: SftBlock | RlBlock, image_size: int | None) -> None:
+    """Reads every record and image, so that a bad one is named now and not after pretraining."""
+    training, records = {}, 0
+    skipped: list[str] = []
     with blaming(stage):
-        held_out = [is_held_out(example, block.holdout) for example in DatasetFactory.create_dataset(block)]
-        if all(held_out):
+        for name, reader in DatasetFactory.readers(block).items():
+            dataset = reader.open(image_size)
+            held_out = Counter(is_held_out(example, block.holdout) for example in dataset)
+            training[name], records = held_out[False], records + held_out.total()
+            skipped += dataset.first_skipped.values()
+        if skipped and not records:
+            raise DataError(f"every record is bad, and was skipped. The first is {skipped[0]}")
+        if not any(training.values()):
             raise DataError(
-                f"its files hold {len(held_out)} records, and none is left to train on. "
-                f"Add records{f', or lower {stage}.holdout' if held_out else ''}."
+                f"its files hold {records} records, and none is left to train on. "
+                f"Add records{f', or lower {stage}.holdout' if records else ''}."
             )
+        epoch_sizes(training, block.dataset)
+
+
+def _check_vision(recipe: Recipe, stage: str, pending: Sequence[str]) -> int:
+    """Returns the side of the stage's images."""
+    require_vision()
+    if encoder := encoder_of(recipe, stage):
+        with blaming(f"{stage}.encoder"):
+            encoder.check(encoder.read_model("config.json")["config.json"])
+            encoder.digest()
+    sight, row = sight_of(recipe, stage, 0, pending), row_length(recipe, stage, pending)
+    if sight.tokens >= row:
+        raise RecipeError(
+            f"An image takes {sight.tokens:,} tokens, which leaves no room in the rows of {stage}, of {row:,}. Raise "
+            f"{stage}.seq_len, start from a model with a longer context, or use DINOv2 with a smaller `image_size`."
+        )
+    return sight.side
+
+
+def require_vision() -> None:
+    if not (find_spec("transformers") and find_spec("PIL")):
+        raise RecipeError("Images need `transformers` and Pillow. Install Tokenloom with its extra `vision`.")
 
 
 def _check_rl(recipe: Recipe, block: RlBlock, pending: Sequence[str], version: int) -> None:
@@ -103,6 +149,6 @@ def _check_rl(recipe: Recipe, block: RlBlock, pending: Sequence[str], version: i
     if block.reward.function:
         check_reward_function(block.reward.function, block.reward.timeout_seconds)
     elif block.sandbox.isolation == "kernel" and any(
-        problem.asks_for_code for problem in DatasetFactory.create_dataset(block)
+        problem.asks_for_code for reader in DatasetFactory.readers(block).values() for problem in reader.open()
     ):
         check_isolation()

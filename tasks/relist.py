@@ -29,7 +29,7 @@ def relist(recipe: Recipe, sources: Sequence[str]) -> None:
     settings |= {key: value for key, value in stage_settings(recipe, "mixture").items() if key in revisions}
     binding = replace(binding, settings=settings)
     compare_binding(recipe, "mixture", binding)
-    listed = {name: DatasetFactory.create_dataset(known[name]).files() for name in sources}
+    listed = {name: DatasetFactory.reader(known[name]).open().files() for name in sources}
     with lock(folder.store, folder.folder):
         write_record(folder.store, folder.file_lists_key, FileLists(lists.sources | listed))
         write_record(folder.store, folder.key("settings.json"), binding)

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.batches import BatchFolder
-from tokenloom.storage.examples import read_examples, read_prepared
+from tokenloom.storage.examples import read_part, read_prepared
 from tokenloom.storage.mixtures import MixtureFolder, Plan, Shard
 from tokenloom.storage.pieces import check_piece
 from tokenloom.storage.records import read_table
@@ -97,7 +97,7 @@ def _run_checks(folder: RunFolder, restart: str) -> Iterator[Check]:
         files = folder.checkpoint(step).files
         yield from _file_checks(store, folder.checkpoint_key(step, ""), files, f"Restore it, or run: {restart}")
     if prepared := read_prepared(folder):
-        yield from (Check(partial(read_examples, folder, split)) for split in prepared.files)
+        yield from (Check(partial(read_part, folder, part)) for part in prepared.parts)
     for key in BatchFolder.table_keys(folder):
         yield Check(partial(read_table, store, key), f"Restore it, or run: {restart}")
 

@@ -34,6 +34,11 @@ def _load(recipe: str, overrides: list[str] | None) -> "Recipe":
     return load_recipe(recipe, overrides or ())
 
 
+def _stage(typed: str) -> str:
+    """A stage also goes by the name of its command."""
+    return "mixture" if typed == "materialize" else typed.replace("-", "_")
+
+
 def _arguments(recipe: str, overrides: list[str] | None) -> str:
     """The recipe as typed, for the commands that a report suggests."""
     return shlex.join([recipe, *(word for each in overrides or () for word in ("--set", each))])
@@ -76,7 +81,7 @@ def run(
     restart: Annotated[str | None, typer.Option(metavar="STAGE", help="Set it and its dependants aside first.")] = None,
 ) -> None:
     """Run every stage of the recipe. Finished work is skipped, and unfinished work resumes."""
-    _work(recipe, overrides, None, "mixture" if restart == "materialize" else restart)
+    _work(recipe, overrides, None, restart and _stage(restart))
 
 
 @app.command()
@@ -113,6 +118,26 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
 def rl(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train on programming problems, rewarded by their tests or by your own function."""
     _work(recipe, overrides, "rl")
+
+
+@app.command()
+def vlm(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Add a vision encoder, and align its projector on images with captions."""
+    _work(recipe, overrides, "vlm")
+
+
+@app.command()
+def vlm_sft(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Fine-tune on conversations with images."""
+    _work(recipe, overrides, "vlm_sft")
+
+
+@app.command()
+def datasets(as_json: AsJson = False) -> None:
+    """List the pairs of mode and backend that can be read."""
+    from tokenloom.reports.datasets import print_pairs
+
+    print_pairs(as_json)
 
 
 @app.command()
@@ -185,15 +210,16 @@ def probe(
 @app.command()
 def preview(
     recipe: RecipeName,
-    stage: Annotated[str, typer.Argument(help="mixture, pretrain, sft or rl.")],
+    stage: Annotated[str, typer.Argument(help="mixture, pretrain, sft, rl, vlm or vlm_sft.")],
     overrides: Overrides = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many examples.")] = 4,
+    summary: Annotated[bool | None, typer.Option(help="Read and sum up the whole set. On, unless with --json.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a stage's first examples as the model gets them, with the supervised text marked."""
+    """Show a stage's first examples as the model gets them, with the supervised text marked, and sum up its set."""
     from tokenloom.reports.preview import print_preview
 
-    print_preview(_load(recipe, overrides), "mixture" if stage == "materialize" else stage, limit, as_json)
+    print_preview(_load(recipe, overrides), _stage(stage), limit, as_json, not as_json if summary is None else summary)
 
 
 @app.command()
@@ -224,6 +250,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="A request after SFT. Before SFT, a text to continue.")],
     overrides: Overrides = None,
     stage: Annotated[str | None, typer.Option(help="Use this stage's model.")] = None,
+    image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image for a vision model.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
     seed: int = 0,
@@ -231,7 +258,8 @@ def generate(
     """Sample from the recipe's newest model."""
     from tokenloom.tasks.generate import generate_text
 
-    print(generate_text(_load(recipe, overrides), prompt, stage, max_new_tokens, temperature, seed))
+    loaded, stage = _load(recipe, overrides), stage and _stage(stage)
+    print(generate_text(loaded, prompt, stage, max_new_tokens, temperature, seed, image or ()))
 
 
 @app.command()

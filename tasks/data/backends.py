@@ -1,13 +1,12 @@
 """The backends: JSON Lines files, Parquet files, and data sets of either on the Hugging Face Hub."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.data import jsonl, parquet
-from tokenloom.tasks.data.dataset import Dataset, DatasetConfig, Record, cut
+from tokenloom.tasks.data.dataset import Dataset, DatasetConfig, Records, cut
 from tokenloom.tasks.data.files import backend_of
 
 
@@ -15,7 +14,7 @@ class JsonlBackend(Dataset[Any]):
     def units(self, file: DataFile, unit_bytes: int) -> list[Unit]:
         return cut(file, jsonl.unit_count(file, unit_bytes))
 
-    def records(self, unit: Unit) -> Iterator[tuple[int, Record]]:
+    def records(self, unit: Unit) -> Records:
         return jsonl.read_records(unit)
 
     def place(self, unit: Unit, position: int) -> str:
@@ -23,8 +22,11 @@ class JsonlBackend(Dataset[Any]):
 
 
 class ParquetBackend(Dataset[Any]):
-    def records(self, unit: Unit) -> Iterator[tuple[int, Record]]:
-        return parquet.read_records(unit, self.columns)
+    def records(self, unit: Unit) -> Records:
+        names = self.config.dataset.columns or {}
+        split = [name.partition(".") for name in self.columns or ()]
+        wanted = [names.get(top, top) + dot + rest for top, dot, rest in split]
+        return parquet.read_records(unit, [*wanted, *names.values()] if wanted else None)
 
     def place(self, unit: Unit, position: int) -> str:
         return parquet.place(position)
@@ -46,7 +48,7 @@ class HubBackend(JsonlBackend, ParquetBackend):
     def units(self, file: DataFile, unit_bytes: int) -> list[Unit]:
         return _reader(file).units(self, file, unit_bytes)
 
-    def records(self, unit: Unit) -> Iterator[tuple[int, Record]]:
+    def records(self, unit: Unit) -> Records:
         return _reader(unit.file).records(self, unit)
 
     def place(self, unit: Unit, position: int) -> str:

@@ -1,87 +1,175 @@
-"""The one owner of chat formatting: ChatML as ids, and as the template that gives `transformers` the same ids."""
+"""The one owner of chat formatting: a conversation's ids under a template, and which of them are supervised."""
 
+import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, takewhile
+from operator import eq
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenloom.storage.arrays import Ids, Ragged, bounds_of
+from tokenloom.configs.errors import RecipeError
+from tokenloom.storage.arrays import Ids, Indexes, Ragged, bounds_of, runs_of
+from tokenloom.storage.examples import Examples
+from tokenloom.tasks.data.conversations import Conversation, Turn
+from tokenloom.tasks.data.dataset import BadRecord
+from tokenloom.tasks.data.templates import Template
 from tokenloom.tasks.data.vocabulary import NO_CONTROL, Vocabulary
 
-TEMPLATE = (
-    "{{ bos_token }}"
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' }}"
-    "{% if message['role'] == 'assistant' %}"
-    "{% generation %}{{ message['content'] + '<|im_end|>' }}{% endgeneration %}"
-    "{% else %}{{ message['content'] + '<|im_end|>' }}{% endif %}"
-    "{{ '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-_ANSWER_HEADER = "assistant\n"
+# Halves of characters, which no valid text holds.
+_GUARD = "\ud800"
+"""Stands within a special token that a user wrote, until the text has been cut at the template's own."""
+_ANSWER = "\ud801"
 
 
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: str
+class TemplateRefuses(BadRecord):
+    reason = "refused by the chat template"
 
 
-Conversation = tuple[Turn, ...]
+class Formatted(NamedTuple):
+    """Texts, each followed by a control id. An answer has its first text, what precedes it there, and its last text."""
+
+    texts: list[str]
+    then: list[int]
+    answers: list[tuple[int, str, int]]
 
 
-def encode_conversations(
-    vocabulary: Vocabulary, conversations: Sequence[Conversation]
-) -> tuple[Ragged, NDArray[np.bool_]]:
-    """Each conversation's ids, and for each id whether it is supervised: an answer's words or its end of turn.
+class Chat:
+    """The ids are those of `apply_chat_template`, except that a special token in a user's text stays text."""
 
-    An answer is encoded apart from its header, as it is sampled. `transformers` encodes them as one text, and so
-    gives other ids where the answer opens with whitespace that merges with the header's newline.
-    """
-    controls = vocabulary.controls
-    texts: list[str] = []
-    then: list[int] = []
-    answers: list[int] = []
-    for conversation in conversations:
-        texts.append("")
-        then.append(controls.end_of_text)
-        for turn in conversation:
-            if turn.role == "assistant":
-                answers.append(len(texts) + 2)
-                texts += ["", _ANSWER_HEADER, turn.content, "\n"]
-            else:
-                texts += ["", "", f"{turn.role}\n{turn.content}", "\n"]
-            then += [controls.im_start, NO_CONTROL, controls.im_end, NO_CONTROL]
-    segments = vocabulary.encode(texts, then)
-    edges = np.zeros(len(segments.values) + 1, np.int8)
-    edges[segments.bounds[:-1][answers]] = 1
-    edges[segments.bounds[1:][answers]] = -1
-    starts = bounds_of([1 + 4 * len(conversation) for conversation in conversations])
-    return Ragged(segments.values, segments.bounds[starts]), np.cumsum(edges[:-1]) > 0
+    def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
+        self.vocabulary, self.template = vocabulary, template
+        self._special = re.compile(f"({vocabulary.special_pattern})")
+        self._end = self._find_end_of_turn()
+        self.end_of_turn = vocabulary.entries[self._end]
+
+    def format(self, conversation: Conversation) -> Formatted:
+        """The template's own text is told from the answers by rendering once more, with a mark for each answer."""
+        messages = self._messages(conversation)
+        marked = [each | {"content": _ANSWER} if each["role"] == "assistant" else each for each in messages]
+        text, (*between, _) = self._render(messages), self._render(marked).split(_ANSWER)
+        pieces, at = self._special.split(text), 0
+        answers: list[tuple[int, str, int]] = []
+        ends = list(accumulate(map(len, pieces)))
+        for frame in between:
+            known = frame[frame.find(self._end) :] if answers else frame
+            # A template may fill in an empty part, as Qwen3's does for reasoning, where this answer has a real one.
+            agreed = len(known) if text.startswith(known, at) else sum(takewhile(bool, map(eq, known, text[at:])))
+            start = at + agreed
+            if self._end in known[agreed:] or (at := text.find(self._end, start)) < 0:
+                raise TemplateRefuses("the chat template does not show where an answer lies. " + _REMEDY)
+            first = (bisect_right(ends, start - 1) + 1) // 2 * 2  # texts are the even pieces, and tokens the odd
+            lead = text[ends[first] - len(pieces[first]) : start]
+            answers.append((first // 2, lead.replace(_GUARD, ""), bisect_right(ends, at) // 2))
+        return Formatted(*self._segments(pieces), answers)
+
+    def encode(self, formatted: Sequence[Formatted], image_tokens: int = 1) -> Examples:
+        """An answer's words and its end of turn are supervised, and so is a token that only starts before them."""
+        offsets = bounds_of([len(each.texts) for each in formatted])
+        segments = self.vocabulary.encode(
+            [text for each in formatted for text in each.texts], [then for each in formatted for then in each.then]
+        )
+        offset = offsets[:-1].repeat([len(each.answers) for each in formatted])
+        firsts, leads, lasts = zip(*(answer for each in formatted for answer in each.answers), strict=True)
+        starts = segments.bounds[offset + firsts]
+        starts += self._agreeing(segments.values, starts, leads)
+        supervised = np.zeros(len(segments.values), np.bool_)
+        supervised[runs_of(starts, segments.bounds[offset + lasts + 1] - starts)] = True
+        supervised[segments.bounds[offsets[:-1]]] = False  # nothing comes before a first id, to predict it from
+        return self._with_images(Examples(Ragged(segments.values, segments.bounds[offsets]), supervised), image_tokens)
+
+    def prompt(self, conversation: Conversation, prefill: str = "", image_tokens: int = 1) -> Ids:
+        """The ids after which the model answers. `prefill` opens the answer."""
+        text = self._render(self._messages(conversation), add_generation_prompt=True) + self._guarded(prefill)
+        ids = self.vocabulary.encode(*self._segments(self._special.split(text))).values
+        return ids.repeat(np.where(ids == self.vocabulary.controls.image, image_tokens, 1))
+
+    def _messages(self, conversation: Conversation) -> list[dict[str, str]]:
+        image = self.vocabulary.names["image"]
+        return [
+            {
+                "role": turn.role,
+                "content": "".join([self._guarded(part) if isinstance(part, str) else image for part in turn.parts]),
+            }
+            for turn in conversation
+        ]
+
+    def _guarded(self, text: str) -> str:
+        return self._special.sub(_guard, text)
+
+    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool = False) -> str:
+        try:
+            return self.template.render(messages, add_generation_prompt)
+        except Exception as error:  # a template is a program
+            raise TemplateRefuses(f"the chat template refuses it: {str(error).rstrip('.')}. {_REMEDY}") from None
+
+    def _segments(self, pieces: list[str]) -> tuple[list[str], list[int]]:
+        entries = self.vocabulary.entries
+        then = [entries[token] if token in entries else entries[token.strip()] for token in pieces[1::2]]
+        return [text.replace(_GUARD, "") for text in pieces[::2]], [*then, NO_CONTROL]
+
+    def _agreeing(self, ids: Ids, starts: Indexes, leads: Sequence[str]) -> Indexes:
+        """How many ids from each start are those that its lead has alone, and so hold nothing of the answer."""
+        numbers = {lead: number for number, lead in enumerate(dict.fromkeys(leads))}
+        alone, which = self.vocabulary.encode(list(numbers)), np.array([numbers[lead] for lead in leads])
+        counts = alone.lengths[which]
+        differs = ids.take(runs_of(starts, counts), mode="clip") != alone.values[runs_of(alone.bounds[which], counts)]
+        answer, place = np.arange(len(leads)).repeat(counts), runs_of(np.zeros_like(counts), counts)
+        np.minimum.at(counts, answer[differs], place[differs])
+        return counts
+
+    def _with_images(self, examples: Examples, image_tokens: int) -> Examples:
+        if not (is_image := examples.ids.values == self.vocabulary.controls.image).any():
+            return examples
+        times = np.where(is_image, image_tokens, 1)
+        ids = Ragged(examples.ids.values.repeat(times), bounds_of(times)[examples.ids.bounds])
+        return Examples(ids, (examples.supervised & ~is_image).repeat(times))
+
+    def _find_end_of_turn(self) -> str:
+        try:
+            text = self._render([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}])
+        except TemplateRefuses as error:
+            raise RecipeError(f"The model cannot be given a request and its answer, since {error}") from None
+        if not (found := self._special.search(text.partition(_ANSWER)[2])):
+            raise RecipeError(f"The model's chat template ends an answer with no special token. {_REMEDY}")
+        return found[0].strip()
+
+
+_REMEDY = "Set the stage's `chat_template` to chatml, to use ChatML in its place."
+
+
+def _guard(found: re.Match[str]) -> str:
+    return _GUARD.join(found[0])
 
 
 @dataclass(frozen=True)
 class Prompter:
-    """Puts a request as a model expects it: as a user's turn after SFT, and as a document's start before."""
+    """Puts a request as a model expects it: as a user's turn to a `chat` model, and else as a document's start.
+
+    A model that is pretrained further keeps its `template` for later stages.
+    """
 
     vocabulary: Vocabulary
     chat: bool
+    template: Template | None = None
+
+    @cached_property
+    def formatter(self) -> Chat:
+        return Chat(self.vocabulary, self.template or Template.chatml(self.vocabulary))
 
     def encode(self, text: str, prefill: str = "") -> Ids:
         """`prefill` opens the answer."""
-        controls = self.vocabulary.controls
-        if not self.chat:
-            return self.vocabulary.encode(["", text + prefill], [controls.end_of_text, NO_CONTROL]).values
-        question, _ = encode_conversations(self.vocabulary, [(Turn("user", text),)])
-        answer = self.vocabulary.encode(["", _ANSWER_HEADER, prefill], [controls.im_start, NO_CONTROL, NO_CONTROL])
-        return np.concatenate([question.values, answer.values])
+        if self.chat:
+            return self.formatter.prompt((Turn("user", text),), prefill)
+        return self.vocabulary.encode(["", text + prefill], [self.vocabulary.controls.end_of_text, NO_CONTROL]).values
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
         controls = self.vocabulary.controls
-        return (controls.im_end if self.chat else controls.file_sep, controls.end_of_text)
+        return (self.formatter.end_of_turn if self.chat else controls.file_sep, controls.end_of_text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A sample's text, without the id that stopped it."""

@@ -1,7 +1,10 @@
 """What every dataset is: a backend that lists units and reads their records, and a mode that gives them meaning."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -30,10 +33,23 @@ class DatasetConfig:
     kind: str = "text"
     needs: tuple[str, ...] | None = ()
     """Fields that filters read, which every record must have. None asks for whole records."""
+    image_size: int | None = None
+    """The side of the square to which images are scaled. None keeps their size."""
 
 
 class BadRecord(ValueError):
     """A mode cannot use a record. The message gives the cause and the remedy, and the dataset adds the place."""
+
+    reason = "malformed record"
+    """Under which it is counted, if it is skipped."""
+
+
+class BadJson(BadRecord):
+    reason = "invalid JSON"
+
+
+Records = Iterator[tuple[int, Record | BadRecord]]
+"""Records by position. An error stands for a record that cannot be read, but after which reading can go on."""
 
 
 class BadPlace(BadRecord):
@@ -65,13 +81,31 @@ def cut(file: DataFile, count: int) -> list[Unit]:
     return [Unit(file, file.size * part // count, file.size * (part + 1) // count) for part in range(count)]
 
 
+def _same(record: Record) -> Record:
+    return record
+
+
+def _mapped(names: dict[str, str]) -> str:
+    return (
+        f"`dataset.columns` names: {', '.join(names.values())}. "
+        "Give the layout's field first and your column second, as in {prompt: my_column}."
+    )
+
+
 class Dataset(ABC, Generic[Example]):
     """Iterating over a dataset gives its examples in file order."""
 
     def __init__(self, config: DatasetConfig) -> None:
         self.config = config
+        self.skipped: Counter[str] = Counter()
+        """The records that were passed over, by reason."""
+        self.first_skipped: dict[str, str] = {}
+        """For each reason, the first such record's place and cause."""
+        self._unseen = dict(config.dataset.columns or {})
 
     # What a mode defines.
+
+    parse_threads = 1
 
     @property
     def columns(self) -> Sequence[str] | None:
@@ -79,8 +113,8 @@ class Dataset(ABC, Generic[Example]):
         return None
 
     @abstractmethod
-    def parse(self, record: Record) -> Example:
-        """Give a record its meaning, or raise `BadRecord`."""
+    def parse(self, record: Record, file: DataFile) -> Example:
+        """Give a record of the file its meaning, or raise `BadRecord`."""
 
     # What a backend defines.
 
@@ -92,33 +126,80 @@ class Dataset(ABC, Generic[Example]):
         return cut(file, max(1, -(-file.size // unit_bytes)))
 
     @abstractmethod
-    def records(self, unit: Unit) -> Iterator[tuple[int, Record]]:
+    def records(self, unit: Unit) -> Records:
         """The unit's records, each with a position that `place` can put into words."""
 
     def place(self, unit: Unit, position: int) -> str:
         return f"record {position + 1}"
 
+    def is_unchanged(self, file: DataFile) -> bool:
+        return is_unchanged(file)
+
     # What follows from both.
 
     def examples(self, unit: Unit) -> Iterator[tuple[int, Example]]:
-        if not is_unchanged(unit.file):
+        if not self.is_unchanged(unit.file):
             raise DataError(f"{unit.file.url} changed or vanished after it was listed. Leave it as it is during a run.")
         try:
             with _on_damage(lambda cause: DataError(f"{unit.file.url} cannot be read: {cause}. {_CHECK}")):
-                for position, record in self.records(unit):
-                    try:
-                        yield position, self.parse(record)
-                    except BadRecord as error:
-                        raise BadPlace(position, str(error)) from None
+                for position, parsed in self._parsed(unit):
+                    if isinstance(parsed, BadRecord):
+                        self.reject(unit, position, parsed)
+                    else:
+                        yield position, parsed
         except BadPlace as error:
             raise self.refusal(unit, error.position, str(error)) from None
+
+    def reject(self, unit: Unit, position: int, error: BadRecord) -> None:
+        """Refuse a bad record, or count it if the recipe says to skip them."""
+        if not self.config.dataset.skip_bad_records:
+            raise self.refusal(unit, position, str(error)) from None
+        self.drop(unit, position, error.reason, str(error))
+
+    def drop(self, unit: Unit, position: int, reason: str, cause: str) -> None:
+        """Count a record that is not used."""
+        self.skipped[reason] += 1
+        if reason not in self.first_skipped:
+            self.first_skipped[reason] = str(self.refusal(unit, position, cause))
+
+    def _parsed(self, unit: Unit) -> Iterator[tuple[int, Example | BadRecord]]:
+        def parse(placed: tuple[int, Record | BadRecord]) -> tuple[int, Example | BadRecord]:
+            position, record = placed
+            try:
+                return position, record if isinstance(record, BadRecord) else self.parse(renamed(record), unit.file)
+            except BadRecord as error:
+                return position, error
+
+        renamed, records = self._renamed if self.config.dataset.columns else _same, self.records(unit)
+        if self.parse_threads == 1:
+            yield from map(parse, records)
+            return
+        with ThreadPoolExecutor(self.parse_threads) as threads:
+            while some := list(itertools.islice(records, 4 * self.parse_threads)):
+                yield from threads.map(parse, some)
+
+    def _renamed(self, record: Record) -> Record:
+        """A mapped column hides one that has the field's name, and no longer goes by its own."""
+        names = self.config.dataset.columns or {}
+        found = {ours: record[theirs] for ours, theirs in names.items() if theirs in record}
+        for ours in found:
+            self._unseen.pop(ours, None)
+        if not found:
+            raise BadRecord(f"it has {', '.join(list(record)[:20]) or 'no field'}, and none that {_mapped(names)}")
+        return found | {key: value for key, value in record.items() if key not in names and key not in names.values()}
 
     def refusal(self, unit: Unit, position: int, cause: str) -> DataError:
         return DataError(f"{unit.file.url}, {self.place(unit, position)}: {cause}")
 
     def __iter__(self) -> Iterator[Example]:
-        for file in self.files():
-            yield from (example for _, example in self.examples(Unit(file, 0, file.size)))
+        return (example for _, _, example in self.placed())
+
+    def placed(self) -> Iterator[tuple[Unit, int, Example]]:
+        """Every example in file order, with what `refusal` needs to name it."""
+        for unit in (Unit(file, 0, file.size) for file in self.files()):
+            yield from ((unit, position, example) for position, example in self.examples(unit))
+        if self._unseen and self._unseen != self.config.dataset.columns:
+            raise DataError(f"No record has the column that {_mapped(self._unseen)}")
 
     def digest(self) -> str:
         """A digest of the files' content, wherever they lie."""

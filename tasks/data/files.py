@@ -92,6 +92,28 @@ def fetch(file: DataFile, start: int, end: int) -> Generator[bytes, None, None]:
         yield block
 
 
+def read_file(url: str, most: int) -> bytes:
+    """Up to `most` bytes of a file that a record names. A server that is away raises `PassingError`."""
+    if _FROZEN_ON_HUB.match(url):
+        from tokenloom.tasks.data.hub import download_from_hub
+
+        url = download_from_hub(url)
+    fs, path = open_fs(url)
+
+    def read() -> bytes:
+        if is_local(url) and fs.exists(path) and not fs.isfile(path):  # a pipe or a device would never end
+            raise ValueError("it is not a plain file")
+        with fs.open(path, "rb") as file:
+            return file.read(most)
+
+    try:
+        return read() if is_local(url) else outlast(read, url, default_patience())
+    except Exception as error:  # each file system has errors of its own
+        if is_outage(error):
+            raise PassingError(f"{url} cannot be read: {error}. Check that its server is up, and run again.") from None
+        raise error if isinstance(error, OSError | ValueError) else OSError(str(error)) from None
+
+
 def fixed_folder(pattern: str) -> str:
     """The folder below which all of a glob's matches lie."""
     return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])

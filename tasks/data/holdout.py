@@ -1,12 +1,24 @@
 """Which conversations and problems are kept out of training."""
 
-from tokenloom.tasks.data.chat import Conversation
+import xxhash
+
+from tokenloom.tasks.data.conversations import Conversation
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.draws import chance
 
 
 def is_held_out(example: Conversation | Problem, holdout: float) -> bool:
-    """Drawn by what is asked alone, so that two answers to one question fall on the same side."""
+    """Drawn by what is asked alone, so that two answers to one question fall on the same side.
+
+    Where there are images, the first one decides, so that no question about a held-out image is trained on.
+    """
     if isinstance(example, Problem):
         return chance("holdout", example.statement) < holdout
-    return chance("holdout", *(turn.content for turn in example if turn.role != "assistant")) < holdout
+    asked = []
+    for turn in example:
+        for part in turn.parts:
+            if not isinstance(part, str):
+                return chance("holdout", xxhash.xxh3_64_intdigest(part.rgb)) < holdout
+            if turn.role != "assistant":
+                asked.append(part)
+    return chance("holdout", *asked) < holdout

@@ -1,12 +1,19 @@
 """Requests to the Hugging Face Hub: byte ranges of a frozen file, and patience with rate limits and faults."""
 
+import posixpath
 import re
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url, hf_raise_for_status
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RemoteEntryNotFoundError,
+)
 from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from tokenloom.configs.errors import PassingError, RecipeError, TokenloomError, VanishedError
@@ -124,6 +131,22 @@ def fetch_from_hub(url: str, start: int, end: int) -> Generator[bytes, None, Non
                 raise refusal_of(file.dataset, error) from None
             patience.wait(error)
             yield b""  # lets a reader that has left meanwhile stop us
+
+
+def download_from_hub(url: str) -> str:
+    """The path of a small file in the client's cache, where a second reading finds it without a request."""
+    file, patience = HubFile.at(url), Patience(url)
+    while True:
+        try:
+            return hf_hub_download(
+                file.dataset, posixpath.normpath(file.path), repo_type="dataset", revision=file.commit
+            )
+        except RemoteEntryNotFoundError:
+            raise FileNotFoundError(url) from None
+        except (*HUB_ERRORS, LocalEntryNotFoundError) as error:
+            if not may_pass(error):
+                raise refusal_of(file.dataset, error) from None
+            patience.wait(error)
 
 
 def _request(file: HubFile, start: int, end: int) -> Generator[bytes, None, None]:

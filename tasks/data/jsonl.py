@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +15,10 @@ from pydantic_core import from_json
 
 from tokenloom.configs.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
-from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadPlace, Record, damage_at
+from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadJson, BadPlace, Records, damage_at
 from tokenloom.tasks.data.downloads import open_ranges
 from tokenloom.tasks.data.files import codec_of
+from tokenloom.tasks.data.json_array import BadArray, members
 
 # Each unit of a compressed file decompresses all of it, so a slow codec gets few, and each is four times the size.
 _MOST_UNITS = {"zstd": 16, "gzip": 4, "bz2": 1}
@@ -39,20 +41,22 @@ def unit_count(file: DataFile, unit_bytes: int) -> int:
     return max(1, -(-file.size // unit_bytes))
 
 
-def read_records(unit: Unit) -> Iterator[tuple[int, Record]]:
+def read_records(unit: Unit) -> Records:
     """Records with their positions. An array, or text that is not UTF-8, goes to the file's first unit whole."""
     layout = _layout(unit.file)
     if unit.start and (layout.is_array or not layout.encoding.startswith("utf-8")):
         return
     for position, value in _array(unit.file, layout) if layout.is_array else _line_values(unit, layout):
-        if not isinstance(value, dict):
-            raise BadPlace(position, 'this is not a JSON object. Write each record as {"field": ...}.')
-        yield position, value
+        if isinstance(value, dict | BadJson):
+            yield position, value
+        else:
+            yield position, BadJson('this is not a JSON object. Write each record as {"field": ...}.')
 
 
 def place(unit: Unit, position: int) -> str:
-    if _layout(unit.file).is_array:
-        return f"record {position + 1}"
+    if (layout := _layout(unit.file)).is_array:
+        line, _ = next(itertools.islice(_members(unit.file, layout), position, None))
+        return f"line {line} (record {position + 1})"
     if not unit.start or codec_of(unit.file.name):
         return f"line {position + 1}"
     if unit.start > _COUNTED_BYTES:
@@ -80,19 +84,20 @@ def _layout(file: DataFile) -> _Layout:
     return _Layout(encoding, head.decode(encoding, "ignore").lstrip().startswith("["))
 
 
+def _members(file: DataFile, layout: _Layout) -> Iterator[tuple[int, str]]:
+    with _open(file, 0, file.size) as stream, io.TextIOWrapper(stream, layout.encoding) as text:
+        try:
+            yield from members(text, MAX_RECORD_BYTES)
+        except BadArray as error:
+            raise DataError(f"{file.url}, {error}") from None
+
+
 def _array(file: DataFile, layout: _Layout) -> Iterator[tuple[int, Any]]:
-    with _open(file, 0, file.size) as stream:
-        data = stream.read(MAX_RECORD_BYTES + 1)
-    if len(data) > MAX_RECORD_BYTES:
-        raise DataError(
-            f"{file.url} is one JSON array over the limit of {MAX_RECORD_BYTES:,} bytes. "
-            "Write one record on each line, or use Parquet."
-        )
-    text = data.decode(layout.encoding)
-    try:
-        return enumerate(from_json(text, cache_strings="keys"))
-    except ValueError as error:
-        raise DataError(f"{file.url}: {_explained(str(error), 'Correct it there.')}") from None
+    for position, (_, member) in enumerate(_members(file, layout)):
+        try:
+            yield position, from_json(member, cache_strings="keys")
+        except ValueError as error:
+            yield position, BadJson(_explained(f"{error} of the record", "Correct it there."))
 
 
 def _line_values(unit: Unit, layout: _Layout) -> Iterator[tuple[int, Any]]:
@@ -110,7 +115,7 @@ def _line_values(unit: Unit, layout: _Layout) -> Iterator[tuple[int, Any]]:
                 value = from_json(line, cache_strings="keys")
             except ValueError as error:
                 cause = str(error).replace("line 1 column", "column").replace("line 2 column 0", "its end")
-                raise BadPlace(position, _explained(cause, _line_remedy(line))) from None
+                value = BadJson(_explained(cause, _line_remedy(line)))
             yield position, value
 
 

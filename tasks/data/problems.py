@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
+from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
 from tokenloom.tasks.data.fields import nullable, required
 from tokenloom.tasks.data.numbers import marked_number, sole_number
@@ -50,7 +51,7 @@ def name_of(value: object) -> str:
 class RlMode(Dataset[Problem]):
     """With `kind: prompt` the user's function grades, so a record needs only a prompt."""
 
-    def parse(self, record: Record) -> Problem:
+    def parse(self, record: Record, file: DataFile) -> Problem:
         name = next((name_of(record[key]) for key in ("task_id", "problem_id", "id") if _has(record, key)), "")
         if self.config.kind != "prompt":
             return _problem(name, record)

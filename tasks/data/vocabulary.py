@@ -1,6 +1,7 @@
 """Text to ids and back. Control tokens are placed by id, and the same characters in a text stay text."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -55,6 +56,15 @@ class Vocabulary:
         self.controls = Controls(**{role: added[name] for role, name in self.names.items()})
         self.entries: dict[str, int] = parsed["model"]["vocab"] | added
         self.size = max(self.entries.values()) + 1
+        self._special = [token for token in parsed["added_tokens"] if token["special"]]
+
+    @property
+    def special_pattern(self) -> str:
+        """Matches a special token as the tokenizer would, with any whitespace that it swallows."""
+        return "|".join(
+            r"\s*" * token["lstrip"] + re.escape(token["content"]) + r"\s*" * token["rstrip"]
+            for token in sorted(self._special, key=lambda token: -len(token["content"]))
+        )
 
     @cached_property
     def _encoder(self) -> fastokens.Tokenizer:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tokenloom.tasks.data.modes import File
+from tokenloom.tasks.data.texts import File
 from tokenloom.tasks.data.vocabulary import NO_CONTROL, Controls
 from tokenloom.tasks.draws import chance, seed_of, seeds
 

@@ -10,7 +10,7 @@ import xxhash
 
 from tokenloom.storage.arrays import Ids, Indexes, bounds_of, strings_to_arrow, to_arrow
 from tokenloom.storage.pieces import DOCUMENTS, FILES, SPANS
-from tokenloom.tasks.data.modes import File
+from tokenloom.tasks.data.texts import File
 from tokenloom.tasks.data.vocabulary import NO_CONTROL, Vocabulary
 from tokenloom.tasks.mixture.documents import Document, Rules
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.configs.mixture import FiltersBlock
 from tokenloom.tasks.data.dataset import BadRecord, Record
-from tokenloom.tasks.data.modes import File, Repository, Text
+from tokenloom.tasks.data.texts import File, Repository, Text
 from tokenloom.tasks.mixture.functions import UserFilter
 from tokenloom.tasks.mixture.ngrams import Ngrams
 

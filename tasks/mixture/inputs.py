@@ -29,7 +29,7 @@ def draft(folder: MixtureFolder) -> Iterator[None]:
 
 
 def list_sources(mixture: MixtureBlock) -> FileLists:
-    return FileLists({name: DatasetFactory.create_dataset(block).files() for name, block in mixture.sources.items()})
+    return FileLists({name: DatasetFactory.reader(block).open().files() for name, block in mixture.sources.items()})
 
 
 def units_of(mixture: MixtureBlock, lists: FileLists) -> list[tuple[Source, list[Unit]]]:

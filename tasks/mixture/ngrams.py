@@ -18,7 +18,7 @@ from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.records import create_table, read_table
 from tokenloom.tasks.data.dataset import Dataset
 from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.data.modes import Repository
+from tokenloom.tasks.data.texts import Repository
 
 Hashes = NDArray[np.uint64]
 
@@ -97,7 +97,7 @@ class Ngrams:
 
 def evaluation_sets(block: DecontaminateBlock) -> dict[str, Dataset[Repository]]:
     return {
-        name: DatasetFactory.create_dataset({"mode": "pretrain", "kind": "fields", "dataset": dataset})
+        name: DatasetFactory.reader({"mode": "pretrain", "kind": "fields", "dataset": dataset}).open()
         for name, dataset in block.sets.items()
     }
 

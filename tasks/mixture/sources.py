@@ -11,8 +11,8 @@ from tokenloom.configs.mixture import MixtureBlock, SourceBlock
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import FORMAT, fingerprint
 from tokenloom.tasks.data.dataset import BadRecord, Dataset
-from tokenloom.tasks.data.factory import DatasetFactory
-from tokenloom.tasks.data.modes import File, Repository, Text
+from tokenloom.tasks.data.factory import DatasetFactory, Reader
+from tokenloom.tasks.data.texts import File, Repository, Text
 from tokenloom.tasks.draws import permutation, seed_of
 from tokenloom.tasks.mixture.documents import Document, Rules
 from tokenloom.tasks.mixture.filters import Filters
@@ -27,17 +27,19 @@ class Source:
     rules: Rules
     unit_bytes: int
     function: UserFilter | None
+    reader: Reader
 
     @classmethod
     def of(cls, mixture: MixtureBlock, name: str) -> "Source":
         block = mixture.sources[name]
         with blaming(f"mixture.sources.{name}"):
             function = UserFilter.read(block.filters.function) if block.filters.function else None
+            reader = DatasetFactory.reader(block)
         rules = Rules(mixture.seed, mixture.holdout, block.fim_rate, block.fim_span_chars)
-        return cls(name, block, rules, mixture.unit_bytes, function)
+        return cls(name, block, rules, mixture.unit_bytes, function, reader)
 
     def dataset(self) -> Dataset[Text | Repository]:
-        return DatasetFactory.create_dataset(self.block)
+        return self.reader.open()
 
     def filters(self, ngrams: Ngrams | None = None) -> Filters:
         return Filters(self.block.filters, self.function, ngrams)
@@ -60,13 +62,14 @@ class Source:
             try:
                 yield from files
             except BadRecord as error:
-                raise dataset.refusal(unit, position, str(error)) from None
+                dataset.reject(unit, position, error)
 
         for position, example in dataset.examples(unit):
             is_held_out = self.rules.holds_out(example.text if isinstance(example, Text) else example.name)
             files = placed(position, filters.files(example))
             document = Document(example.name, position, isinstance(example, Repository), is_held_out, files)
             yield from unless_empty(document, filters.skipped)
+        filters.skipped.update(dataset.skipped)
 
     def check_first_record(self) -> None:
         """Put one record through the filters, so that a wrong layout or filter is known before work starts."""
@@ -78,9 +81,10 @@ class Source:
                 try:
                     next(self.filters().files(example), None)
                 except BadRecord as error:
-                    raise dataset.refusal(unit, position, str(error)) from None
+                    dataset.reject(unit, position, error)
+                    continue
                 return
-        raise DataError("its files hold no record. Name other files.")
+        raise DataError(next(iter(dataset.first_skipped.values()), "its files hold no record. Name other files."))
 
     def piece_key(self, unit: Unit, frozen: Sequence[str]) -> str:
         """Covers all that shapes the piece. Shares and `seq_len` do not, so other mixtures reuse it.
@@ -91,7 +95,10 @@ class Source:
         identity = [url, unit.file.size, unit.file.version, unit.start, unit.end]
         filters = self.block.filters.model_dump(exclude_defaults=True, exclude={"function", "drop_duplicates"})
         function = self.function and self.function.digest
-        return fingerprint([FORMAT, frozen, identity, self.block.kind, self.rules, filters, function])[:32]
+        reading = self.block.dataset.model_dump(include={"columns", "skip_bad_records"}, exclude_defaults=True)
+        if self.reader.own:
+            reading["class"] = self.reader.own.digest
+        return fingerprint([FORMAT, frozen, identity, self.block.kind, self.rules, filters | reading, function])[:32]
 
 
 def unless_empty(document: Document, skipped: Counter[str]) -> Iterator[Document]:

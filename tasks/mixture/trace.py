@@ -120,7 +120,7 @@ class Tracer:
 
     def _place(self, source: str, unit: Unit, position: int) -> str | None:
         try:
-            return DatasetFactory.create_dataset(self._mixture.sources[source]).place(unit, position)
+            return DatasetFactory.reader(self._mixture.sources[source]).open().place(unit, position)
         except (OSError, TokenloomError):
             return None
 

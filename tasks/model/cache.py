@@ -37,7 +37,7 @@ class KVCache:
         self._inputs = torch.zeros(2, self.rows, 1, dtype=torch.long, device=model.device)
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
-    def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+    def start(self, prompts: Sequence[tuple[int, ...]], seen: Tensor | None = None) -> Tensor:
         """Begin anew with a row for each prompt, and return the logits that follow them, [R, V]."""
         model, self.version = self._model, self._model.version
         last = self._held.new_empty(len(prompts), model.shape.width)
@@ -45,7 +45,7 @@ class KVCache:
             places = [(np.full(len(path), row), np.arange(len(path)), path) for row, path in tree.paths.items()]
             keep = partial(self._keep, *torch.from_numpy(np.concatenate(places, axis=1)).to(model.device))
             ids, positions, visible = tree.inputs(model.device)
-            hidden = model(ids, positions, keep, visible)[0]
+            hidden = model(ids, positions, keep, visible, seen)[0]
             last[list(tree.paths)] = hidden[[int(path[-1]) for path in tree.paths.values()]]
         return model.logits(last)
 

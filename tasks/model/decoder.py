@@ -5,7 +5,7 @@ Shapes: B rows, T tokens, S tokens attended to, H heads, K key heads, D a head's
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -114,6 +114,8 @@ class Layer(nn.Module):
 
 class Decoder(nn.Module):
     frequencies: Tensor
+    other_layers = 0
+    """How many of its layers would keep as many activations as what learns outside them."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -149,20 +151,39 @@ class Decoder(nn.Module):
                 std = 0.02 / math.sqrt(2 * self.shape.layers) if into_residual else 0.02
                 nn.init.normal_(weight, std=std, generator=generator)
 
+    def see(self, ids: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The `ids` and `seen` of `forward`, for ids that may have images. A decoder alone sees none."""
+        return ids, None
+
+    def file_names(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The weights under the names that Hugging Face's files have."""
+        return {name if name.startswith("lm_head.") else f"model.{name}": each for name, each in weights.items()}
+
     def layout(self, positions: Tensor, bounds: Tensor | None = None) -> Layout:
         angles = positions[:, :, None, None] * self.frequencies
         return Layout(angles.cos(), angles.sin(), visibility(positions) if bounds is None else bounds)
 
     def forward(
-        self, ids: Tensor, positions: Tensor, cache: Cache | None = None, bounds: Tensor | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        cache: Cache | None = None,
+        bounds: Tensor | None = None,
+        seen: Tensor | None = None,
     ) -> Tensor:
         """Hidden states [B, T, W] for ids and positions [B, T].
 
         A position counts from the start of the token's document, and a token attends no further back than that.
         With the same documents' `bounds`, the fast attention is used. A mask may stand in their place.
+        `seen` holds the embeddings of the ids past the vocabulary, [N, W].
         """
         layout = self.layout(positions, bounds)
-        x = self.embed_tokens(ids).to(self.precision)
+        if seen is None:
+            x = self.embed_tokens(ids).to(self.precision)
+        else:
+            past = ids - self.shape.vocab_size
+            words = self.embed_tokens(ids.where(past < 0, 0)).to(self.precision)
+            x = words.where(past[..., None] < 0, F.embedding(past.clamp(min=0), seen))
         for layer in self.layers:
             x = layer(x, layout, cache)
         return self.norm(x)

@@ -45,14 +45,15 @@ class DecoderSampler:
         self._cache: KVCache | None = None
 
     @torch.inference_mode()
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+    def sample(self, requests: Sequence[Request], sampling: Sampling, seen: Tensor | None = None) -> list[list[Sample]]:
+        """`seen` holds the embeddings of the prompts' images, as the model's `see` gives them."""
         if not requests:
             return []
         limit, version = sampling.max_new_tokens, self._model.version
         groups = [[_Draft(len(each.prompt), chances(limit, seed).tolist()) for seed in each.seeds] for each in requests]
         longest = max(len(each.prompt) for each in requests)
         cache = self._cache_for(sum(map(len, groups)), longest + limit)
-        rows, logits = groups, cache.start([each.prompt for each in requests])
+        rows, logits = groups, cache.start([each.prompt for each in requests], seen)
         for step in range(limit):
             branches = self._extend(rows, logits, step, sampling)
             if not branches or step + 1 == limit:

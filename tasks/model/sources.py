@@ -1,8 +1,9 @@
 """Where a model's Hugging Face files come from: the store, a folder or the Hub. Nothing here needs torch."""
 
 import hashlib
+import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache
@@ -11,10 +12,11 @@ from typing import Protocol
 
 from tokenloom.configs.errors import RecipeError
 from tokenloom.tasks.model.shape import Shape
+from tokenloom.tasks.model.sight import PREPROCESSOR, Sight, encoder_config
 
 WEIGHTS = "model.safetensors"
 _SHARDS = "model-*-of-*.safetensors"
-_SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PREPROCESSOR)
 
 
 class ModelSource(Protocol):
@@ -24,7 +26,16 @@ class ModelSource(Protocol):
 
 
 def read_shape(source: ModelSource) -> Shape:
-    return Shape.from_config(source.read_model("config.json")["config.json"])
+    """Of a vision stage's model, that of its decoder."""
+    config = source.read_model("config.json")["config.json"]
+    if not isinstance(source, Pretrained) and (text := json.loads(config).get("text_config")):
+        config = json.dumps(text).encode()
+    return Shape.from_config(config)
+
+
+def read_sight(source: ModelSource) -> Sight:
+    """Of a vision stage's model."""
+    return Sight.of_llava(*source.read_model("config.json", PREPROCESSOR).values())
 
 
 def weight_files(source: ModelSource) -> list[str]:
@@ -39,10 +50,15 @@ class Pretrained:
     location: str
     revision: str | None = None
 
+    @staticmethod
+    def check(config: bytes) -> object:
+        """Raises `RecipeError` for a model that is not supported."""
+        return Shape.from_config(config)
+
     @property
     def folder(self) -> Path:
         if not os.path.isabs(self.location):
-            return _download(self.location, self.revision)
+            return _download(self.location, self.revision, self.check)
         if not os.path.isdir(self.location):
             raise RecipeError(f"{self.location} is not a folder. Name the folder that holds the model's config.json.")
         return Path(self.location)
@@ -63,6 +79,16 @@ class Pretrained:
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
+class PretrainedEncoder(Pretrained):
+    @staticmethod
+    def check(config: bytes) -> object:
+        return encoder_config(config)
+
+    def sight(self, image_id: int, side: int | None) -> Sight:
+        self.check(config := self.read_model("config.json")["config.json"])
+        return Sight.of_encoder(config, self.read_model(PREPROCESSOR)[PREPROCESSOR], image_id, side)
+
+
 @cache
 def _file_digest(path: Path, written: int) -> bytes:
     with path.open("rb") as file:
@@ -70,13 +96,13 @@ def _file_digest(path: Path, written: int) -> bytes:
 
 
 @cache
-def _download(model: str, revision: str | None) -> Path:
+def _download(model: str, revision: str | None, check: Callable[[bytes], object]) -> Path:
     from httpx import HTTPError
     from huggingface_hub import hf_hub_download, snapshot_download
 
     try:
         config = Path(hf_hub_download(model, "config.json", revision=revision))
-        Shape.from_config(config.read_bytes())  # an unsupported model is refused before its weights are fetched
+        check(config.read_bytes())  # an unsupported model is refused before its weights are fetched
         wanted = [*_SMALL_FILES, WEIGHTS, _SHARDS]
         return Path(snapshot_download(model, revision=config.parent.name, allow_patterns=wanted))
     except RecipeError:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import safetensors.torch
 import torch
@@ -13,13 +14,10 @@ from tokenloom.tasks.model.shape import Shape
 from tokenloom.tasks.model.sources import ModelSource, read_shape, weight_files
 
 
-def dump_weights(weights: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save({name: each.cpu() for name, each in named(weights).items()}, {"format": "pt"})
-
-
-def named(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names that Hugging Face's files have."""
-    return {name if name.startswith("lm_head.") else f"model.{name}": each for name, each in weights.items()}
+def dump_weights(model: Decoder, weights: Mapping[str, Tensor] | None = None) -> bytes:
+    """The model's own weights, or a copy of them that was taken before."""
+    on_host = {name: each.cpu() for name, each in (weights or model.state_dict()).items()}
+    return safetensors.torch.save(model.file_names(on_host), {"format": "pt"})
 
 
 def safetensors_parts(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
@@ -39,25 +37,41 @@ def parse_weights(data: bytes) -> dict[str, Tensor]:
     return {name.removeprefix("model."): tensor for name, tensor in safetensors.torch.load(data).items()}
 
 
+def read_weights(source: ModelSource) -> dict[str, Tensor]:
+    """In fp32, under the files' own names."""
+    weights: dict[str, Tensor] = {}
+    for file in weight_files(source):
+        with _explained():
+            parsed = safetensors.torch.load(source.read_model(file)[file])
+        # Copies, since a tensor within the file's bytes is not aligned, and that can change a product's rounding.
+        weights |= {name: each.to(torch.float32, copy=True) for name, each in parsed.items()}
+    return weights
+
+
 def read_decoder(source: ModelSource, shape: Shape | None = None) -> Decoder:
     """The source's model, in fp32 on the CPU. `shape` may give it a longer context or more tokens."""
-    stored = read_shape(source)
+    return decoder_of(read_weights(source), read_shape(source), shape)
+
+
+def decoder_of(weights: Mapping[str, Tensor], stored: Shape, shape: Shape | None) -> Decoder:
     with torch.device("meta"):
         model = Decoder(shape or stored)
-    weights: dict[str, Tensor] = {}
+    # Some files repeat a tied head, and old ones hold the rotary frequencies.
+    spare = ("inv_freq", "lm_head.weight") if stored.tie_embeddings else ("inv_freq",)
+    ours = {name.removeprefix("model."): each for name, each in weights.items() if not name.endswith(spare)}
+    if added := model.shape.vocab_size - stored.vocab_size:
+        for name in ours.keys() & {"embed_tokens.weight", "lm_head.weight"}:
+            # A new token starts as the mean one, whose logit is never above the largest of the others.
+            ours[name] = torch.cat([ours[name], ours[name].double().mean(0).float().expand(added, -1)])
+    with _explained():
+        model.load_state_dict(ours, assign=True)
+    return model
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        for file in weight_files(source):
-            # Copies, since a tensor within the file's bytes is not aligned, and that can change a product's rounding.
-            parsed = parse_weights(source.read_model(file)[file])
-            weights |= {name: each.to(torch.float32, copy=True) for name, each in parsed.items()}
-        # Some files repeat a tied head, and old ones hold the rotary frequencies.
-        spare = ("inv_freq", "lm_head.weight") if stored.tie_embeddings else ("inv_freq",)
-        weights = {name: each for name, each in weights.items() if not name.endswith(spare)}
-        if added := model.shape.vocab_size - stored.vocab_size:
-            for name in weights.keys() & {"embed_tokens.weight", "lm_head.weight"}:
-                # A new token starts as the mean one, whose logit is never above the largest of the others.
-                weights[name] = torch.cat([weights[name], weights[name].double().mean(0).float().expand(added, -1)])
-        model.load_state_dict(weights, assign=True)
+        yield
     except (safetensors.SafetensorError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "state_dict" not in str(error):
             raise
@@ -65,4 +79,3 @@ def read_decoder(source: ModelSource, shape: Shape | None = None) -> Decoder:
             f"The starting model's weights are damaged, or do not fit its config.json: "
             f"{' '.join(str(error).split())[:300]} Download or save the model again."
         ) from None
-    return model

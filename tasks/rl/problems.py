@@ -1,13 +1,24 @@
 """Which problems a batch poses, and how they are put to the model."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tokenloom.configs.errors import DataError
+from tokenloom.configs.rl import RlBlock
+from tokenloom.storage.examples import Tally
 from tokenloom.tasks.data.chat import Prompter
+from tokenloom.tasks.data.dataset import Dataset
+from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.holdout import is_held_out
+from tokenloom.tasks.data.mixing import mixed
 from tokenloom.tasks.data.problems import Problem
+from tokenloom.tasks.data.tallies import tally_of, weighted
 from tokenloom.tasks.draws import permutation
+
+OVERLONG = "no room for an answer"
 
 
 @dataclass(frozen=True)
@@ -16,23 +27,46 @@ class Posed:
     prompt: tuple[int, ...]
 
 
-def pose(
-    problems: Sequence[Problem], prompter: Prompter, room: int, holdout: float, prefill: str = ""
-) -> tuple[list[Posed], list[Posed]]:
-    """The problems to train on and those held out. One whose prompt has over `room` tokens is left out."""
-    training: list[Posed] = []
+@dataclass(frozen=True)
+class Problems:
+    """`training` is an epoch, which repeats problems where sets are mixed by weight."""
+
+    in_order: list[Posed]
+    training: list[Posed]
+    held_out: list[Posed]
+    tallies: dict[str, Tally]
+
+
+def pose(block: RlBlock, prompter: Prompter, context: int, seed: int) -> Problems:
+    """A problem whose prompt leaves no room for `max_new_tokens` is left out."""
+    room, members, tallies = context - block.max_new_tokens, {}, {}
+    posed: list[Posed] = []
     held_out: list[Posed] = []
-    for number, problem in enumerate(problems):
-        prompt = prompter.encode(problem.prompt(prompter.chat), prefill)
-        posed = Posed(replace(problem, name=problem.name or str(number)), tuple(prompt.tolist()))
-        if len(posed.prompt) <= room:
-            (held_out if is_held_out(problem, holdout) else training).append(posed)
-    if not training:
+    for name, reader in DatasetFactory.readers(block).items():
+        fitting = list(_fitting(dataset := reader.open(), name, prompter, block.prefill, room))
+        is_held = np.array([is_held_out(each.problem, block.holdout) for each in fitting], np.bool_)
+        lengths = np.array([len(each.prompt) for each in fitting], np.int64)
+        members[name] = len(posed) + np.flatnonzero(~is_held)
+        tallies[name] = tally_of(dataset, np.bincount(lengths, minlength=1), int(is_held.sum()))
+        posed += fitting
+        held_out += itertools.compress(fitting, is_held)
+    if len(held_out) == len(posed):
         raise DataError(
             f"No problem to train on fits: beside rl.max_new_tokens, the model's context has room for {room:,} tokens "
             "of prompt. Lower rl.max_new_tokens, or use shorter problems."
         )
-    return training, [held_out[index] for index in permutation(len(held_out), "held out")]
+    training = [posed[index] for index in mixed(members, block.dataset, seed)]
+    held_out = [held_out[index] for index in permutation(len(held_out), "held out")]
+    return Problems(posed, training, held_out, weighted(tallies, block.dataset))
+
+
+def _fitting(dataset: Dataset[Problem], name: str, prompter: Prompter, prefill: str, room: int) -> Iterator[Posed]:
+    for number, (unit, position, problem) in enumerate(dataset.placed()):
+        prompt = tuple(prompter.encode(problem.prompt(prompter.chat), prefill).tolist())
+        if len(prompt) > room:
+            dataset.drop(unit, position, OVERLONG, f"its prompt has {len(prompt):,} tokens, and room for {room:,}.")
+        else:
+            yield Posed(replace(problem, name="/".join(filter(None, (name, problem.name or str(number))))), prompt)
 
 
 def batch_problems(problems: int, batch: int, groups: int, seed: int) -> list[int]:

@@ -1,5 +1,6 @@
 """A recipe's problems, with the sampler that answers them and the graders of the answers. Nothing here is stored."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,19 +8,25 @@ from dataclasses import replace
 from tokenloom.configs.rl import WorkerBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.batches import ProblemCounts, Score, Trajectory
+from tokenloom.storage.examples import Tally
 from tokenloom.tasks.crew import Crew
-from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.draws import seed_of
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
 from tokenloom.tasks.processes import cores
 from tokenloom.tasks.rl.job import RlJob
-from tokenloom.tasks.rl.problems import Posed, pose
+from tokenloom.tasks.rl.problems import OVERLONG, Posed, pose
 from tokenloom.tasks.rl.rewards import Rewards
 from tokenloom.tasks.train.prepare import learning_of
-from tokenloom.tasks.train.start import start_of, start_prompter
+from tokenloom.tasks.train.start import stage_prompter
 
 Groups = Mapping[int, Posed]
 """Each group's problem, by the group's id."""
+
+
+def _counted(tallies: Sequence[Tally], measured: int) -> ProblemCounts:
+    dropped = sum((Counter(tally.dropped) for tally in tallies), Counter())
+    records, training = sum(tally.records for tally in tallies), sum(tally.training for tally in tallies)
+    return ProblemCounts(records, dropped[OVERLONG], training, measured, dropped.total() - dropped[OVERLONG])
 
 
 class Rollouts(ExitStack):
@@ -27,20 +34,17 @@ class Rollouts(ExitStack):
 
     def __init__(self, recipe: Recipe, alone: bool) -> None:
         super().__init__()
-        block, start = recipe.rl, start_of(recipe, "rl")
-        assert block and start
+        block = recipe.rl
+        assert block
         self._block, self._seed, self._alone = block, recipe.seed, alone
-        self.prompter = prompter = start_prompter(start)
+        self.prompter = prompter = stage_prompter(recipe, "rl")
         sampling = Sampling(block.max_new_tokens, block.temperature, prompter.stop_ids, block.top_p, tuple(block.stop))
         learning = learning_of(recipe, "rl", prompter)
         self.job = RlJob(learning, sampling, block.group_size, block.max_lag, block.patience, block.kl)
 
-        problems = list(DatasetFactory.create_dataset(block))
-        room = learning.shape.context - block.max_new_tokens
-        self.training, held_out = pose(problems, prompter, room, block.holdout, block.prefill)
-        self.held_out = held_out[: block.eval_problems]
-        overlong = len(problems) - len(self.training) - len(held_out)
-        self.counts = ProblemCounts(len(problems), overlong, len(self.training), len(self.held_out))
+        problems = pose(block, prompter, learning.shape.context, recipe.seed)
+        self.training, self.held_out = problems.training, problems.held_out[: block.eval_problems]
+        self.counts = _counted(list(problems.tallies.values()), len(self.held_out))
 
         self._rewards = self.enter_context(Rewards(block.reward, block.sandbox, prompter.chat))
         self._sampler = self.start("sampler", "tokenloom.tasks.rl.workers:SamplerRank", block.sampler)

@@ -124,7 +124,7 @@ class TrainerRank:
 
     def export(self, held_out: Sequence[Measurement]) -> None:
         if self.learner.ranks.first:
-            files = self._job.learning.files | {WEIGHTS: dump_weights(self.learner.model.state_dict())}
+            files = self._job.learning.files | {WEIGHTS: dump_weights(self.learner.model)}
             self._folder.write_model(replace(self._standing, held_out=tuple(held_out)), files)
 
     def _out_of_patience(self) -> str:

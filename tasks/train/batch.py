@@ -1,5 +1,6 @@
 """Rows as the model takes them: ids, their places in their documents, and which targets are supervised."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,22 +18,29 @@ class Batch:
     positions: Ids
     supervised: NDArray[np.bool_]
     source: Indexes
+    images: Sequence[Sequence[bytes]] = ()
+    """Each row's images as RGB bytes, if any row has one."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.ids[rows], self.positions[rows], self.supervised[rows], self.source[rows])
+        return Batch(self.ids[rows], self.positions[rows], self.supervised[rows], self.source[rows], self.images[rows])
 
     @classmethod
     def of(
-        cls, rows: Ragged, end_of_text: int, supervised: NDArray[np.bool_] | None = None, source: Indexes | None = None
+        cls,
+        rows: Ragged,
+        end_of_text: int,
+        supervised: NDArray[np.bool_] | None = None,
+        source: Indexes | None = None,
+        opens: NDArray[np.bool_] | None = None,
     ) -> "Batch":
-        """`supervised` has an entry for each id, and defaults to all. As an input, end-of-text opens a document."""
+        """`supervised` and `opens` have an entry for each id. By default all are, and end-of-text opens a document."""
         real = np.arange(rows.lengths.max()) < rows.lengths[:, None]
         ids = _spread(rows.values.astype(np.int32, copy=False), real, end_of_text)
         trained = real if supervised is None else _spread(supervised, real, False)
-        opens = (ids[:, :-1] == end_of_text) & real[:, :-1]
+        opens = (ids == end_of_text if opens is None else _spread(opens, real, False))[:, :-1] & real[:, :-1]
         opens[:, :1] = True
         starts, positions = np.flatnonzero(opens).astype(np.int32), np.arange(opens.size, dtype=np.int32)
         positions -= starts.repeat(np.diff(starts, append=opens.size))
@@ -46,7 +54,7 @@ class Batch:
         positions[: len(self)] -= self.positions.shape[1]
         positions[: len(self), : self.positions.shape[1]] = self.positions
         ids, supervised = np.pad(self.ids, (below, after)), np.pad(self.supervised, (below, after))
-        return Batch(ids, positions, supervised, np.pad(self.source, below))
+        return Batch(ids, positions, supervised, np.pad(self.source, below), self.images)
 
     def bounds(self) -> Ids:
         """Where each document starts when the rows are laid end to end, and then where the last one ends."""

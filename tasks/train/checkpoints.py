@@ -11,8 +11,8 @@ from tokenloom.storage.runs import Checkpoint, Files
 from tokenloom.tasks.draws import seed_of
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.sources import WEIGHTS
-from tokenloom.tasks.model.weights import dump_weights, named, parse_weights, read_decoder, safetensors_parts
-from tokenloom.tasks.train.job import Learning
+from tokenloom.tasks.model.weights import dump_weights, parse_weights, read_decoder, safetensors_parts
+from tokenloom.tasks.train.job import Learning, Vision
 from tokenloom.tasks.train.optimizers import Optimizers
 from tokenloom.tasks.train.ranks import Ranks, whole
 
@@ -22,6 +22,8 @@ RANDOM = "random.safetensors"
 
 def load_model(job: Learning, step: int) -> Decoder:
     """The weights after `step` steps of the stage, on the CPU."""
+    if job.vision:
+        return _load_vision_model(job, job.vision, step)
     if job.start and not step:
         return read_decoder(job.start, job.shape)
     model = Decoder(job.shape)
@@ -29,6 +31,19 @@ def load_model(job: Learning, step: int) -> Decoder:
         model.load_state_dict(parse_weights(job.folder.read_checkpoint(step, WEIGHTS)))
     else:
         model.initialize(seed_of(job.seed, "weights"))
+    return model
+
+
+def _load_vision_model(job: Learning, vision: Vision, step: int) -> Decoder:
+    from tokenloom.tasks.model.vision import add_encoder, read_vision_decoder  # an optional extra
+
+    assert job.start
+    if vision.encoder and not step:
+        decoder = read_decoder(job.start, job.shape)
+        model = add_encoder(decoder, vision.encoder.folder, vision.sight, seed_of(job.seed, "projector"))
+    else:
+        model = read_vision_decoder(Checkpoint(job.folder, step) if step else job.start, vision.sight, job.shape)
+    model.train_only(vision.trains_decoder, vision.trains_encoder)
     return model
 
 
@@ -49,6 +64,7 @@ def load_state(job: Learning, step: int, optimizers: Optimizers, device: torch.d
 class Captured:
     """Copies on the host, which later steps leave alone. Only the first rank's hold the tensors."""
 
+    model: Decoder
     weights: Mapping[str, Tensor]
     optimizer: Mapping[str, Tensor]
     random: Mapping[str, Tensor]
@@ -56,11 +72,11 @@ class Captured:
     @classmethod
     def of(cls, model: Decoder, optimizers: Optimizers, ranks: Ranks) -> "Captured":
         random = _random_state(ranks.device)
-        return cls(copy_whole(model.named_parameters(), ranks), copy_whole(optimizers.state(), ranks), random)
+        return cls(model, copy_whole(model.named_parameters(), ranks), copy_whole(optimizers.state(), ranks), random)
 
     def files(self) -> dict[str, bytes]:
         return {
-            WEIGHTS: dump_weights(self.weights),
+            WEIGHTS: dump_weights(self.model, self.weights),
             OPTIMIZER: safetensors.torch.save(dict(self.optimizer)),
             RANDOM: safetensors.torch.save(dict(self.random)),
         }
@@ -69,7 +85,7 @@ class Captured:
 def live_files(model: Decoder, optimizers: Optimizers) -> Files:
     """A checkpoint without copies, for a whole model that rests until it is written."""
     return {
-        WEIGHTS: safetensors_parts(named(model.state_dict())),
+        WEIGHTS: safetensors_parts(model.file_names(model.state_dict())),
         OPTIMIZER: safetensors_parts(dict(optimizers.state())),
         RANDOM: safetensors.torch.save(_random_state(model.device)),
     }

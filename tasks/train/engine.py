@@ -36,12 +36,13 @@ class Extent(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """Ids, positions and targets are [B, T]. `source` is one-hot, [B, sources]."""
+    """Ids, positions and targets are [B, T]. `pixels` is the images end to end. `source` is one-hot, [B, sources]."""
 
     ids: Tensor
     positions: Tensor
     targets: Tensor
     bounds: Tensor
+    pixels: Tensor
     source: Tensor
 
     def to(self, device: torch.device) -> "MicroBatch":
@@ -90,10 +91,13 @@ class Objective(nn.Module):
         fitting = _CHUNK_LOGITS[decoder.device.type] // decoder.shape.vocab_size
         self.chunk_tokens = max(512, 1 << fitting.bit_length() >> 1)
 
-    def forward(self, ids: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, ids: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor, pixels: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The summed loss, and each token's, [B, T]."""
         torch._dynamo.maybe_mark_dynamic(bounds, 0)  # or each new number of documents would compile again
-        hidden = self.decoder(ids, positions, bounds=bounds if self.fast else None).flatten(0, 1)
+        ids, seen = self.decoder.see(ids, pixels)
+        hidden = self.decoder(ids, positions, bounds=bounds if self.fast else None, seen=seen).flatten(0, 1)
         total, each = summed_loss(hidden, self.decoder.head, targets.flatten(), self.chunk_tokens, self.chunk)
         return total, each.view_as(targets)
 
@@ -131,7 +135,7 @@ class Engine:
             # DDP rearranges its buckets after its first pass, and that changes the order of its sums. One pass now
             # makes the first step of a resumed run round as it did in the unbroken one.
             (idle,) = self._micro_batches(Batch.of(Ragged.of([np.zeros(2, np.int32)]), 0))
-            self._objective(*idle.to(device)[:4])[0].backward()
+            self._objective(*idle.to(device)[:-1])[0].backward()
             model.zero_grad()
 
     def __str__(self) -> str:
@@ -160,7 +164,7 @@ class Engine:
         for number, on_host in enumerate(staged.parts, 1):
             part = on_host.to(device)
             with self._accumulating(last=number == len(staged.parts)):
-                total, each = self._objective(*part[:4])
+                total, each = self._objective(*part[:-1])
                 (total * scale).backward()
             by_row = torch.stack([each.sum(1), (part.targets != IGNORED).sum(1)])
             sums += (by_row[:, :, None] * part.source).sum(1)
@@ -174,7 +178,7 @@ class Engine:
         sums, sizes = torch.zeros(3, dtype=torch.float64, device=device), torch.tensor(token_bytes, device=device)
         for on_host in self._micro_batches(batch):
             part = on_host.to(device)
-            total, each = self._objective(*part[:4])
+            total, each = self._objective(*part[:-1])
             size = sizes[part.targets.clamp(min=0)] * (part.targets != IGNORED)
             sums += torch.stack([total, (each * (size > 0)).sum(), size.sum()])
         if self._sharded:
@@ -189,7 +193,8 @@ class Engine:
             part = mine[first : first + self.micro_rows].padded(self.micro_rows, self._extent.seq_len)
             targets = np.where(part.supervised, part.ids[:, 1:], IGNORED).astype(np.int64)
             source = part.source[:, None] == np.arange(self._extent.sources)
-            arrays = (part.ids[:, :-1].copy(), part.positions, targets, part.bounds(), source)
+            pixels = np.frombuffer(bytearray().join(image for row in part.images for image in row), np.uint8)
+            arrays = (part.ids[:, :-1].copy(), part.positions, targets, part.bounds(), pixels, source)
             yield MicroBatch(*(self._pinned(torch.from_numpy(array)) for array in arrays))
 
     def _pinned(self, tensor: Tensor) -> Tensor:

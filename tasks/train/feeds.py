@@ -1,14 +1,15 @@
-"""The rows of each step: a mixture's shards for pretraining, and packed conversations for SFT."""
+"""The rows of each step: a mixture's shards for pretraining, and packed conversations for the tuning stages."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tokenloom.configs.errors import DamagedError
-from tokenloom.storage.arrays import Ragged
-from tokenloom.storage.examples import Examples, read_examples
+from tokenloom.storage.arrays import Indexes, Ragged
+from tokenloom.storage.examples import PackedRows, Part, Prepared, read_part
 from tokenloom.storage.mixtures import Manifest, MixtureFolder, Rows
 from tokenloom.storage.records import read_table
 from tokenloom.storage.runs import RunFolder
@@ -85,37 +86,66 @@ class MixtureFeed:
 
 @dataclass(frozen=True)
 class ExampleFeed:
-    """Each epoch takes every packed row once, in an order of its own. Its last step may be short."""
+    """Each epoch takes every packed row once: the parts in an order of its own, and so each part's rows.
+
+    Its last step may be short. One part and the next are held in memory.
+    """
 
     folder: RunFolder
+    prepared: Prepared
     end_of_text: int
     batch_rows: int
-    seq_len: int
     epochs: int
     seed: int
-    rows: int
     sources = ("answers",)
 
     @property
+    def seq_len(self) -> int:
+        return self.prepared.seq_len
+
+    @property
     def steps(self) -> int:
-        return self.epochs * -(-self.rows // self.batch_rows)
+        return self.epochs * -(-self.prepared.rows // self.batch_rows)
 
     @cached_property
-    def _training(self) -> Examples:
-        return read_examples(self.folder, "train")
+    def _visits(self) -> Ahead[tuple[PackedRows, Indexes]]:
+        return Ahead(self._visit, self.epochs * len(self.prepared.training), depth=1)
+
+    def _parts(self, epoch: int) -> list[Part]:
+        parts = self.prepared.training
+        return [parts[index] for index in permutation(len(parts), self.seed, "parts", epoch)]
+
+    def _visit(self, number: int) -> tuple[PackedRows, Indexes]:
+        epoch, at = divmod(number, len(self.prepared.training))
+        part = self._parts(epoch)[at]
+        return read_part(self.folder, part), permutation(part.rows, self.seed, "epoch", epoch, at)
 
     def batch(self, step: int) -> Batch:
         epoch, within = divmod(step, self.steps // self.epochs)
-        rows = permutation(self.rows, self.seed, "epoch", epoch)[within * self.batch_rows :][: self.batch_rows]
-        return self._batch(self._training.take(rows))
+        parts, first, taken = self._parts(epoch), within * self.batch_rows, []
+        for at, part in enumerate(parts):
+            if -self.batch_rows < first < part.rows:
+                rows, order = self._visits[epoch * len(parts) + at]
+                taken.append(rows.take(order[max(0, first) : first + self.batch_rows]))
+            first -= part.rows
+        return self._batch(taken)
 
     def held_out(self, rows: int) -> dict[str, Batch]:
-        examples = read_examples(self.folder, "validation")
-        count = min(rows, len(examples.ids))
-        return {"answers": self._batch(examples.take(np.arange(count)))} if count else {}
+        """A part has its longest examples first, so its rows are drawn."""
+        batches = {}
+        for name, parts in self.prepared.held_out.items():
+            taken, left = [], rows
+            for part in parts:
+                if left > 0:
+                    taken.append(read_part(self.folder, part).take(permutation(part.rows, "held out")[:left]))
+                left -= part.rows
+            if taken:
+                batches[name or "answers"] = self._batch(taken)
+        return batches
 
-    def _batch(self, examples: Examples) -> Batch:
-        return Batch.of(examples.ids, self.end_of_text, examples.supervised)
+    def _batch(self, taken: Sequence[PackedRows]) -> Batch:
+        rows = PackedRows.join(taken)
+        return replace(Batch.of(rows.ids, self.end_of_text, rows.supervised, opens=rows.opens), images=rows.images)
 
     def scheduler_state(self, step: int, tokens: dict[str, int]) -> None:
         return None

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 from tokenloom.storage.arrays import Ids
 from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.model.shape import Shape
-from tokenloom.tasks.model.sources import ModelSource
+from tokenloom.tasks.model.sight import Sight
+from tokenloom.tasks.model.sources import ModelSource, PretrainedEncoder
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.settings import Cadence, Computing, Optimizing, Schedule
 
@@ -36,6 +37,16 @@ class Feed(Protocol):
 
 
 @dataclass(frozen=True)
+class Vision:
+    """`encoder` is given if the starting model has none. The projector learns in any case."""
+
+    sight: Sight
+    encoder: PretrainedEncoder | None
+    trains_decoder: bool
+    trains_encoder: bool
+
+
+@dataclass(frozen=True)
 class Learning:
     """What every stage that updates weights is given. `files` are the model folder's, but for the weights."""
 
@@ -47,6 +58,7 @@ class Learning:
     files: dict[str, bytes]
     optimizing: Optimizing
     computing: Computing
+    vision: Vision | None = None
 
 
 @dataclass(frozen=True)

@@ -99,9 +99,10 @@ class _Run:
                 f"{learning.folder.stage} was told to stop, and stored a checkpoint of step {standing.step:,}. "
                 "Run the command again to go on."
             )
-        weights = copy_whole(self._engine.model.named_parameters(), self._ranks)
+        model = self._engine.model
+        weights = copy_whole(model.named_parameters(), self._ranks)
         self._ranks.on_first(
-            lambda: learning.folder.write_model(standing, learning.files | {WEIGHTS: dump_weights(weights)})
+            lambda: learning.folder.write_model(standing, learning.files | {WEIGHTS: dump_weights(model, weights)})
         )
 
     def _settle(self, launched: _Launched, newest: bool) -> Metrics:

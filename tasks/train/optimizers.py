@@ -60,7 +60,8 @@ def orthogonalize(stack: Tensor) -> Tensor:
 
 class Optimizers:
     def __init__(self, model: Decoder, settings: Optimizing, ranks: Ranks) -> None:
-        self._named, self._grad_clip = dict(model.named_parameters()), settings.grad_clip
+        self._named = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self._grad_clip = settings.grad_clip
         hidden, decayed, vectors = [], [], []
         for name, each in self._named.items():
             if each.dim() < 2:

@@ -1,52 +1,123 @@
-"""Turns conversations into full rows. Each opens with end-of-text, so none attends to its neighbour."""
+"""Shuffles examples over all sets and packs them into full rows. Memory holds only their sizes, and one part."""
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO
 
 import numpy as np
 
+from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import DataError
-from tokenloom.storage.arrays import Ragged, bounds_of
-from tokenloom.storage.examples import Examples, Prepared, write_examples
+from tokenloom.storage.arrays import Indexes, Ragged, bounds_of
+from tokenloom.storage.examples import PackedRows, Part, Prepared, Tally, write_part, write_prepared
 from tokenloom.storage.runs import RunFolder
-from tokenloom.tasks.data.chat import Conversation, encode_conversations
-from tokenloom.tasks.data.holdout import is_held_out
-from tokenloom.tasks.data.vocabulary import Vocabulary
+from tokenloom.tasks.data.mixing import mixed
+from tokenloom.tasks.data.tallies import weighted
 from tokenloom.tasks.draws import permutation
+from tokenloom.tasks.train.examples import OVERLONG, Chunk, SetExamples
 
-_ENCODED_AT_ONCE = 4096
+PART_BYTES = 2**24
+_LEAST_ROWS = 128  # each part's last row is not full, so fewer would waste over 1%
+_MOST_BYTES = 2**29
+_TOKEN = np.dtype([("id", "<i4"), ("supervised", "?")])
 
 
-def prepare_examples(
-    folder: RunFolder, data: Iterable[Conversation], vocabulary: Vocabulary, context: int, holdout: float, seed: int
+class _Spill:
+    """Examples in a local file, each as its tokens and then its images."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._image_bytes = file, 1
+        self._sizes: list[np.typing.NDArray[np.int32]] = [np.empty((0, 2), np.int32)]
+
+    def add(self, chunk: Chunk) -> None:
+        ids = chunk.examples.ids
+        tokens = np.empty(len(ids.values), _TOKEN)
+        tokens["id"], tokens["supervised"] = ids.values, chunk.examples.supervised
+        if any(chunk.images):
+            self._image_bytes = len(next(filter(None, chunk.images))[0])
+            for (start, end), images in zip(itertools.pairwise(ids.bounds), chunk.images, strict=True):
+                self._file.writelines([tokens[start:end].tobytes(), *images])
+        else:
+            self._file.write(tokens.tobytes())
+        self._sizes.append(np.array([ids.lengths, list(map(len, chunk.images))], np.int32).T)
+
+    def finish(self) -> None:
+        self._file.flush()
+        self.lengths, images = np.concatenate(self._sizes).T
+        self._bounds = bounds_of(self.lengths * np.int64(_TOKEN.itemsize) + images * np.int64(self._image_bytes))
+        self._sizes.clear()
+
+    def parts(self, order: Indexes, row_ids: int) -> Iterator[PackedRows]:
+        """Equal stretches of the order, each packed on its own."""
+        size = int((self._bounds[order + 1] - self._bounds[order]).sum())
+        by_rows = int(self.lengths[order].sum()) // (_LEAST_ROWS * row_ids)
+        for members in np.array_split(order, max(1, min(size // PART_BYTES, by_rows), -(-size // _MOST_BYTES))):
+            if len(members):
+                yield self._rows([members[row] for row in best_fit(self.lengths[members].tolist(), row_ids)])
+
+    def _rows(self, rows: Sequence[Indexes]) -> PackedRows:
+        tokens: list[bytes] = []
+        images: list[list[bytes]] = []
+        for row in rows:
+            images.append([])
+            for start, end, length in zip(*(each.tolist() for each in self._places(row)), strict=True):
+                data, cut = os.pread(self._file.fileno(), end - start, start), length * _TOKEN.itemsize
+                tokens.append(data[:cut])
+                images[-1] += (data[at : at + self._image_bytes] for at in range(cut, len(data), self._image_bytes))
+        joined, starts = np.frombuffer(b"".join(tokens), _TOKEN), bounds_of(self.lengths[np.concatenate(rows)])
+        opens = np.zeros(len(joined), np.bool_)
+        opens[starts[:-1]] = True
+        ids = Ragged(joined["id"].copy(), starts[bounds_of(list(map(len, rows)))])
+        return PackedRows(ids, joined["supervised"].copy(), opens, images)
+
+    def _places(self, members: Indexes) -> tuple[Indexes, Indexes, Indexes]:
+        return self._bounds[members], self._bounds[members + 1], self.lengths[members]
+
+
+def pack_examples(
+    folder: RunFolder, sets: Mapping[str, SetExamples], dataset: DatasetBlock, seq_len: int, seed: int
 ) -> Prepared:
-    """Store the packed training and validation rows. A conversation longer than a row is left out, not cut."""
-    parts, held = [], []
-    conversations = iter(data)
-    while some := list(itertools.islice(conversations, _ENCODED_AT_ONCE)):
-        parts.append(Examples(*encode_conversations(vocabulary, some)))
-        held += [is_held_out(conversation, holdout) for conversation in some]
-    examples, held_out = Examples.join(parts), np.array(held)
-    fits = examples.ids.lengths <= context + 1
-    if not (fits & ~held_out).any():
-        raise DataError(
-            f"No conversation to train on fits the model's context of {context:,} tokens: the shortest has "
-            f"{examples.ids.lengths[~held_out].min():,}. Use shorter ones, or a model pretrained with a larger seq_len."
+    """Store an epoch's rows, and each set's held-out ones."""
+
+    def stored(name: str, members: Indexes) -> tuple[Part, ...]:
+        parts = spill.parts(members[permutation(len(members), seed, "packing")], seq_len + 1)
+        return tuple(write_part(folder, f"{name}-{number:05d}", rows) for number, rows in enumerate(parts))
+
+    with folder.store.staged() as path, path.open("r+b") as file:
+        spill, count, training, held_out = _Spill(file), 0, {}, {}
+        for name, examples in sets.items():
+            marks = [np.empty(0, np.bool_)]
+            for chunk in examples:
+                spill.add(chunk)
+                marks.append(chunk.held_out)
+            is_held_out = np.concatenate(marks)
+            training[name], held_out[name] = (count + np.flatnonzero(each) for each in (~is_held_out, is_held_out))
+            count += len(is_held_out)
+        spill.finish()
+        tallies = weighted({name: examples.tally() for name, examples in sets.items()}, dataset)
+        _require_examples(tallies, folder.stage)
+        prepared = Prepared(
+            seq_len,
+            tallies,
+            stored("train", mixed(training, dataset, seed)),
+            {name: stored(f"held-out-{name}".rstrip("-"), members) for name, members in held_out.items()},
         )
-    splits = {
-        split: _pack(examples.take(np.flatnonzero(fits & chosen)), context + 1, seed)
-        for split, chosen in (("train", ~held_out), ("validation", held_out))
-    }
-    return write_examples(folder, splits, len(fits), int((~fits).sum()))
+    write_prepared(folder, prepared)
+    return prepared
 
 
-def _pack(examples: Examples, row_ids: int, seed: int) -> Examples:
-    order = permutation(len(examples.ids), seed, "packing")
-    rows = best_fit(examples.ids.lengths[order].tolist(), row_ids)
-    packed = examples.take(order[[member for row in rows for member in row]])
-    bounds = packed.ids.bounds[bounds_of([len(row) for row in rows])]
-    return Examples(Ragged(packed.ids.values, bounds), packed.supervised)
+def _require_examples(tallies: Mapping[str, Tally], stage: str) -> None:
+    if any(tally.training for tally in tallies.values()):
+        return
+    first = {reason: place for tally in tallies.values() for reason, place in tally.first_dropped.items()}
+    if OVERLONG in first:
+        raise DataError(
+            f"No conversation to train on fits a row. The first is {first[OVERLONG]} Use shorter ones, set "
+            f"{stage}.overlong to cut, or start from a model with a longer context."
+        )
+    raise DataError(f"No conversation is left to train on. {next(iter(first.values()), f'Lower {stage}.holdout.')}")
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:

@@ -1,21 +1,34 @@
 """Turns a recipe's blocks into the plain jobs that the training processes take."""
 
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from tokenloom.configs.schema import Recipe
+from tokenloom.configs.errors import blaming
+from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import StageBlock, SupervisedBlock
+from tokenloom.configs.tuning import SftBlock, VlmSftBlock
 from tokenloom.storage.examples import Prepared, read_prepared
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.tokenizer_files import token_bytes, tokenizer_files
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder
+from tokenloom.tasks.train.examples import Fitting, SetExamples
 from tokenloom.tasks.train.feeds import ExampleFeed, MixtureFeed
-from tokenloom.tasks.train.job import Feed, Learning, TrainJob
-from tokenloom.tasks.train.packing import prepare_examples
+from tokenloom.tasks.train.job import Feed, Learning, TrainJob, Vision
+from tokenloom.tasks.train.packing import pack_examples
 from tokenloom.tasks.train.settings import Cadence, Computing, Optimizing, Schedule
-from tokenloom.tasks.train.start import check_same_tokenizer, shape_of, start_of, start_prompter
+from tokenloom.tasks.train.start import (
+    check_same_tokenizer,
+    encoder_of,
+    row_length,
+    shape_of,
+    sight_of,
+    stage_prompter,
+    start_of,
+    start_prompter,
+)
 
 T = TypeVar("T", bound=Any)
 
@@ -27,50 +40,62 @@ def settings_of(kind: type[T], block: StageBlock) -> T:
 
 def learning_of(recipe: Recipe, stage: str, prompter: Prompter) -> Learning:
     block: StageBlock = getattr(recipe, stage)
-    shape, end_of_text = shape_of(recipe, stage, prompter.vocabulary.size), prompter.vocabulary.controls.end_of_text
+    vocabulary, vision = prompter.vocabulary, None
+    shape, end_of_text = shape_of(recipe, stage, vocabulary.size), vocabulary.controls.end_of_text
+    files = {"config.json": shape.to_config(end_of_text)}
+    if stage in VISION_STAGES:
+        sight, tunes = sight_of(recipe, stage, vocabulary.controls.image), isinstance(block, VlmSftBlock)
+        vision = Vision(sight, encoder_of(recipe, stage), tunes, getattr(block, "train_encoder", False))
+        files = sight.files(shape, end_of_text, vocabulary.names["image"])
     return Learning(
         folder=run_folder(recipe, stage),
         start=start_of(recipe, stage),
         shape=shape,
         seed=recipe.seed,
         end_of_text=end_of_text,
-        files={"config.json": shape.to_config(end_of_text), **tokenizer_files(prompter)},
+        files=files | tokenizer_files(prompter, images=vision is not None),
         optimizing=settings_of(Optimizing, block),
         computing=settings_of(Computing, block),
+        vision=vision,
     )
 
 
 def pretrain_job(recipe: Recipe) -> TrainJob:
-    block, mixture = recipe.pretrain, mixture_folder(recipe)
+    block, mixture, start = recipe.pretrain, mixture_folder(recipe), start_of(recipe, "pretrain")
     assert block
     check_same_tokenizer(recipe)
     manifest = mixture.finished_manifest()
-    prompter = Prompter(Vocabulary(mixture.store.read_checked(mixture.tokenizer_key, manifest.tokenizer)), chat=False)
+    vocabulary = Vocabulary(mixture.store.read_checked(mixture.tokenizer_key, manifest.tokenizer))
+    prompter = Prompter(vocabulary, False, start_prompter(start).template if start else None)
     steps = block.steps(manifest.rows, manifest.seq_len)
     return _job(recipe, "pretrain", prompter, MixtureFeed(mixture, manifest, block.batch_rows, steps, block.read_ahead))
 
 
-def pack_conversations(recipe: Recipe) -> Prepared:
-    block, start = recipe.sft, start_of(recipe, "sft")
-    assert block and start
-    data, vocabulary = DatasetFactory.create_dataset(block), start_prompter(start).vocabulary
-    return prepare_examples(run_folder(recipe, "sft"), data, vocabulary, _sft_row(recipe), block.holdout, recipe.seed)
+def stage_examples(
+    recipe: Recipe, stage: str, prompter: Prompter, pending: Sequence[str] = ()
+) -> dict[str, SetExamples]:
+    """Each set's examples, for a stage that trains on conversations."""
+    block: SftBlock = getattr(recipe, stage)
+    fitting = Fitting(prompter.formatter, row_length(recipe, stage, pending), block.overlong == "cut", block.holdout)
+    if stage in VISION_STAGES:
+        sight = sight_of(recipe, stage, prompter.vocabulary.controls.image, pending)
+        fitting = replace(fitting, image_size=sight.side, image_tokens=sight.tokens)
+    readers = DatasetFactory.readers(block)
+    return {name: SetExamples(reader.open(fitting.image_size), fitting) for name, reader in readers.items()}
 
 
-def sft_job(recipe: Recipe) -> TrainJob:
-    block, start, folder = recipe.sft, start_of(recipe, "sft"), run_folder(recipe, "sft")
-    prepared = read_prepared(folder)
-    assert block and start and prepared
-    prompter = Prompter(start_prompter(start).vocabulary, chat=True)
-    end_of_text, rows = prompter.vocabulary.controls.end_of_text, prepared.rows["train"]
-    feed = ExampleFeed(folder, end_of_text, block.batch_rows, _sft_row(recipe), block.epochs, recipe.seed, rows)
-    return _job(recipe, "sft", prompter, feed)
+def pack_conversations(recipe: Recipe, stage: str = "sft") -> Prepared:
+    with blaming(stage):
+        sets, dataset = stage_examples(recipe, stage, stage_prompter(recipe, stage)), getattr(recipe, stage).dataset
+        return pack_examples(run_folder(recipe, stage), sets, dataset, row_length(recipe, stage), recipe.seed)
 
 
-def _sft_row(recipe: Recipe) -> int:
-    assert recipe.sft
-    context = shape_of(recipe, "sft").context
-    return min(context, recipe.sft.seq_len or context)
+def sft_job(recipe: Recipe, stage: str = "sft") -> TrainJob:
+    block, folder, prompter = getattr(recipe, stage), run_folder(recipe, stage), stage_prompter(recipe, stage)
+    prepared, end_of_text = read_prepared(folder), prompter.vocabulary.controls.end_of_text
+    assert prepared, "the rows are packed before training starts"
+    feed = ExampleFeed(folder, prepared, end_of_text, block.batch_rows, block.epochs, recipe.seed)
+    return _job(recipe, stage, prompter, feed)
 
 
 def _job(recipe: Recipe, stage: str, prompter: Prompter, feed: Feed) -> TrainJob:

@@ -18,7 +18,9 @@ _WORTH_COMPILING_FLOPS = 1e14  # a quarter of an hour at 100 GFLOP/s
 def fitting_rows(model: Decoder, seq_len: int, fast: bool, ranks: Ranks, sharded: bool) -> int:
     """The most rows whose activations fit beside the weights, their gradients and the optimizer's state."""
     one, two = (_saved_bytes(model, rows, seq_len, fast) for rows in (1, 2))
-    layers = model.shape.layers + 2  # the embedding, the loss and the backward pass's own temporaries
+    layers = (
+        model.shape.layers + model.other_layers + 2
+    )  # the embedding, the loss and the backward pass's own temporaries
     state = 16 * model.shape.parameters // (ranks.count if sharded else 1)
     room = _USABLE_MEMORY * device_memory(ranks) - state - layers * (2 * one - two)
     return max(1, min(int(room / (layers * (two - one))), _ENOUGH_TOKENS[ranks.device.type] // seq_len))

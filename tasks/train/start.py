@@ -1,11 +1,11 @@
 """The model that a stage starts from: an earlier stage's, one of its checkpoints, `model.load`, or fresh weights."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.configs.errors import RecipeError, blaming
 from tokenloom.configs.schema import Recipe
+from tokenloom.configs.tuning import DEFAULT_ENCODER
 from tokenloom.storage.runs import Checkpoint, RunFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.chat import Prompter
@@ -14,7 +14,8 @@ from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.model.shape import Shape
-from tokenloom.tasks.model.sources import Pretrained, read_shape
+from tokenloom.tasks.model.sight import Sight
+from tokenloom.tasks.model.sources import Pretrained, PretrainedEncoder, read_shape, read_sight
 
 Start = RunFolder | Checkpoint | Pretrained
 
@@ -28,15 +29,44 @@ def start_of(recipe: Recipe, stage: str) -> Start | None:
 
 
 def start_prompter(start: Start) -> Prompter:
-    """A loaded model gets the control tokens that it lacks, and is prompted as a chat model if it knows ChatML."""
+    """A loaded model gets the control tokens that it lacks, and is prompted as a chat model if it has a template."""
     if not isinstance(start, Pretrained):
         return read_prompter(start)
     start.read_model("tokenizer.json")
-    files = start.read_model(*{"tokenizer_config.json", "chat_template.jinja"}.intersection(start.model_files()))
-    template = files.get("chat_template.jinja") or json.loads(files.get("tokenizer_config.json", "{}")).get(
-        "chat_template"
-    )
-    return Prompter(Vocabulary(load_tokenizer(str(start.folder))), chat="<|im_start|>" in str(template))
+    return read_prompter(start, load_tokenizer(str(start.folder)))
+
+
+def stage_prompter(recipe: Recipe, stage: str, before: Prompter | None = None) -> Prompter:
+    """How a stage after pretraining formats its examples, given the prompter of the model `before` it."""
+    if not before:
+        start = start_of(recipe, stage)
+        assert start
+        before = start_prompter(start)
+    template = before.template if getattr(recipe, stage).chat_template == "own" else None
+    return Prompter(before.vocabulary, before.chat or stage != "rl", template)
+
+
+def encoder_of(recipe: Recipe, stage: str) -> PretrainedEncoder | None:
+    """The vision encoder that the stage adds to its starting model, if any."""
+    return PretrainedEncoder(getattr(recipe, stage).encoder or DEFAULT_ENCODER) if recipe.adds_encoder(stage) else None
+
+
+def sight_of(recipe: Recipe, stage: str, image_id: int, pending: Sequence[str] = ()) -> Sight:
+    """How the model of a vision stage sees. The stages that are `pending` have no model yet."""
+    before, start = recipe.start_of(stage), start_of(recipe, stage)
+    if encoder := encoder_of(recipe, stage):
+        with blaming(f"{stage}.encoder"):
+            return encoder.sight(image_id, getattr(recipe, stage).image_size)
+    assert before and start
+    if before[0] == recipe.name and before[1] in pending:
+        return sight_of(recipe, before[1], image_id, pending)
+    return read_sight(start)
+
+
+def row_length(recipe: Recipe, stage: str, pending: Sequence[str] = ()) -> int:
+    """Of a stage that packs conversations."""
+    context = shape_of(recipe, stage, pending=pending).context
+    return min(context, getattr(recipe, stage).seq_len or context)
 
 
 def shape_of(recipe: Recipe, stage: str, vocab_size: int = 0, pending: Sequence[str] = ()) -> Shape:

@@ -1,4 +1,4 @@
-"""The Prefect tasks of pretraining and SFT."""
+"""The Prefect tasks of the supervised stages."""
 
 import logging
 from collections.abc import Mapping
@@ -20,12 +20,12 @@ from tokenloom.tasks.train.prepare import pack_conversations
 
 
 @stage_task("pack")
-def pack(recipe: Recipe) -> None:
-    prepared = pack_conversations(recipe)
-    get_run_logger().info(
-        "Packed %d conversations into %s rows. %d were longer than a row.",
-        *(prepared.conversations, prepared.rows, prepared.overlong),
-    )
+def pack(recipe: Recipe, stage: str) -> None:
+    prepared, log = pack_conversations(recipe, stage), get_run_logger()
+    log.info("Packed %s rows, which are %.1f%% full.", f"{prepared.rows:,}", 100 * prepared.fill)
+    for tally in prepared.sets.values():
+        for reason, count in tally.dropped.items():
+            log.warning("Dropped %s records: %s. The first is %s", f"{count:,}", reason, tally.first_dropped[reason])
 
 
 @stage_task("train")

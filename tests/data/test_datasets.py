@@ -10,8 +10,8 @@ from support import texts, write_jsonl
 from tokenloom import DatasetFactory
 from tokenloom.configs.errors import DataError
 from tokenloom.tasks.data import jsonl
-from tokenloom.tasks.data.chat import Turn
-from tokenloom.tasks.data.modes import Text
+from tokenloom.tasks.data.conversations import Turn
+from tokenloom.tasks.data.texts import Text
 
 PAGES = [{"id": str(number), "text": f"{text}\u2028\x85"} for number, text in enumerate(texts(30))]
 LINES = "".join(json.dumps(page, ensure_ascii=False) + "\n" for page in PAGES)

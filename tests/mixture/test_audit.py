@@ -127,11 +127,13 @@ def test_preview_needs_no_store_for_any_stage(tmp_path, monkeypatch):
     )
     write_jsonl("problems.jsonl", [{"text": "Write f()", "test_list": ["assert f()"]}])
     recipe = project(tmp_path, "sft.dataset.files=chats.jsonl", "rl.dataset.files=problems.jsonl")
-    rows = list(itertools.islice(preview(recipe, "mixture"), 4))
+    rows = list(itertools.islice(preview(recipe, "mixture").examples, 4))
     assert [row.label.split(",")[0] for row in rows] == ["code", "code", "web", "code"]
     assert rows[0].stretches[0] == ("<|endoftext|>", False) and rows[0].stretches[1][0].startswith("<|repo_name|>org/")
-    assert [text for text, supervised in next(preview(recipe, "sft")).stretches if supervised] == ["Yo<|im_end|>"]
-    assert next(preview(recipe, "rl")).stretches == [
+    assert [text for text, supervised in next(preview(recipe, "sft").examples).stretches if supervised] == [
+        "Yo<|im_end|>"
+    ]
+    assert next(preview(recipe, "rl").examples).stretches == [
         ("<|endoftext|><|im_start|>user\nWrite f()<|im_end|>\n<|im_start|>assistant\n", False)
     ]
     assert not (tmp_path / "store").exists()

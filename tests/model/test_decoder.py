@@ -11,9 +11,7 @@ from tokenloom.tasks.model.weights import dump_weights, read_decoder
 @pytest.mark.parametrize("changes", [{}, {"tie_embeddings": False, "kv_heads": 4, "rope_theta": 50.0}])
 def test_transformers_loads_the_folder_and_gives_our_logits(tmp_path, changes):
     model, folder = decoder(**changes), RunFolder.at(Store(str(tmp_path)), "run", "pretrain")
-    folder.write_model(
-        Standing(), {"config.json": model.shape.to_config(0), "model.safetensors": dump_weights(model.state_dict())}
-    )
+    folder.write_model(Standing(), {"config.json": model.shape.to_config(0), "model.safetensors": dump_weights(model)})
     theirs = AutoModelForCausalLM.from_pretrained(f"{folder.location}/model")
     ids = [0, *range(1, 12), *range(11, 0, -1)]
     torch.testing.assert_close(logits(model, ids), theirs(torch.tensor([ids])).logits[0], atol=1e-4, rtol=1e-4)

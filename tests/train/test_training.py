@@ -5,22 +5,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from support import LOOKALIKES, build_mixture, project, read_rows, wait_for, write_jsonl
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoTokenizer
+from support import build_mixture, project, read_rows, wait_for
 
 from tokenloom import TokenCreditScheduler, load_recipe
-from tokenloom.configs.errors import DamagedError, DataError, PassingError, RecipeError, TokenloomError
+from tokenloom.configs.errors import DamagedError, PassingError, RecipeError, TokenloomError
 from tokenloom.storage.arrays import Ragged
-from tokenloom.storage.examples import read_examples
 from tokenloom.storage.mixtures import MixtureFolder
-from tokenloom.tasks.data.chat import Prompter, Turn, encode_conversations
-from tokenloom.tasks.data.tokenizer_files import read_prompter, tokenizer_files
-from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder
-from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.shape import Shape
 from tokenloom.tasks.model.sources import read_shape
@@ -29,8 +20,7 @@ from tokenloom.tasks.processes import Child
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.engine import Engine, Extent
 from tokenloom.tasks.train.loop import train
-from tokenloom.tasks.train.packing import best_fit
-from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
+from tokenloom.tasks.train.prepare import pretrain_job
 from tokenloom.tasks.train.ranks import Ranks
 from tokenloom.tasks.train.settings import Computing, Optimizing
 
@@ -69,103 +59,6 @@ def test_a_damaged_shard_is_never_trained_on(home, tmp_path):
     shutil.copy(shards / "shard-00000.parquet", shards / "shard-00001.parquet")
     with pytest.raises(DamagedError, match="--shard 1"):
         list(train(pretrain_job(project(home, f"store={tmp_path}"))))
-
-
-def test_chat_ids_equal_those_of_the_exported_template_and_only_answers_are_supervised(home, tmp_path):
-    prompter = Prompter(read_prompter(run_folder(project(home), "pretrain")).vocabulary, chat=True)
-    for name, data in tokenizer_files(prompter).items():
-        (tmp_path / name).write_bytes(data)
-    theirs = AutoTokenizer.from_pretrained(tmp_path)
-    turns = (
-        Turn("system", "Be brief."),
-        Turn("user", "größe?"),
-        Turn("assistant", " 12 🙂\n"),
-        Turn("user", "And"),
-        Turn("assistant", ""),
-    )
-    ids, supervised = encode_conversations(prompter.vocabulary, [turns])
-    expected = theirs.apply_chat_template([vars(turn) for turn in turns], return_assistant_tokens_mask=True)
-    assert ids[0].tolist() == expected["input_ids"]
-    assert supervised.tolist() == [bool(mark) for mark in expected["assistant_masks"]]
-    assert theirs.decode(ids.values[supervised].tolist()) == " 12 🙂\n<|im_end|><|im_end|>"
-    asked = theirs.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
-    assert prompter.encode("Hi").tolist() == asked["input_ids"]
-
-
-def test_control_token_text_in_a_chat_stays_text(home):
-    vocabulary = read_prompter(run_folder(project(home), "pretrain")).vocabulary
-    ids, supervised = encode_conversations(vocabulary, [(Turn("user", LOOKALIKES), Turn("assistant", LOOKALIKES))])
-    controls = vocabulary.controls
-    assert [token for token in ids[0] if token in vars(controls).values()] == [controls.end_of_text] + [
-        controls.im_start,
-        controls.im_end,
-    ] * 2
-    assert vocabulary.decode(ids.values[supervised]) == f"{LOOKALIKES}<|im_end|>"
-
-
-def chats(home, name, answers):
-    records = [
-        {"messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": a}]}
-        for n, a in enumerate(answers)
-    ]
-    files = write_jsonl(home / f"{name}.jsonl", records)
-    return project(
-        home,
-        f"name={name}",
-        "mixture.name=tiny",
-        f"sft.dataset.files={files}",
-        "sft.from=tiny/pretrain",
-        "sft.batch_rows=4",
-        "sft.holdout=0.2",
-    )
-
-
-def test_each_epoch_trains_on_every_answer_once_and_on_none_that_is_held_out_or_too_long(home):
-    recipe = chats(home, "chats", [*map(str, range(50)), "long " * 99])
-    prepared = pack_conversations(recipe)
-    assert (prepared.conversations, prepared.overlong) == (51, 1)
-    vocabulary, feed = read_prompter(run_folder(project(home), "pretrain")).vocabulary, sft_job(recipe).feed
-
-    def answers(batches):
-        text = "".join(vocabulary.decode(batch.ids[:, 1:][batch.supervised]) for batch in batches)
-        return [int(answer) for answer in text.split("<|im_end|>")[:-1]]
-
-    first, second = (answers(feed.batch(step) for step in half) for half in np.split(np.arange(feed.steps), 2))
-    held_out = answers(feed.held_out(99).values())
-    assert held_out
-    assert first != second
-    assert sorted(first + held_out) == sorted(second + held_out) == list(range(50))
-    assert read_examples(run_folder(recipe, "sft"), "train").ids.lengths.max() <= 49
-
-
-def test_conversations_that_are_all_too_long_are_explained(home):
-    with pytest.raises(DataError, match="fits the model's context of 48 tokens"):
-        pack_conversations(chats(home, "long", ["long " * 99] * 9))
-
-
-@given(st.lists(st.integers(1, 20), max_size=40))
-def test_packing_places_each_example_once_and_leaves_no_two_rows_that_would_fit_in_one(lengths):
-    rows = best_fit(lengths, 20)
-    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
-    filled = sorted(sum(lengths[index] for index in row) for row in rows)
-    assert all(size <= 20 for size in filled)
-    assert len(filled) < 2 or filled[0] + filled[1] > 20
-
-
-def test_an_answers_leading_whitespace_is_supervised_where_it_would_merge_with_the_header(tmp_path):
-    gpt2_style = Tokenizer(models.BPE())
-    gpt2_style.pre_tokenizer, gpt2_style.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
-    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
-    gpt2_style.train_from_iterator(["assistant\n    return x"], trainer)
-    assert "ĊĠĠĠ" in gpt2_style.get_vocab()
-    gpt2_style.save(str(tmp_path / "tokenizer.json"))
-    vocabulary = Vocabulary(load_tokenizer(str(tmp_path)))
-    ids, supervised = encode_conversations(vocabulary, [(Turn("user", "Go"), Turn("assistant", "    return x"))])
-    assert vocabulary.decode(ids.values[supervised]) == "    return x<|im_end|>"
-    assert ids.values[: supervised.argmax()].tolist() == Prompter(vocabulary, chat=True).encode("Go").tolist()
 
 
 def test_a_missing_validation_file_is_named_with_a_remedy_that_works(home, tmp_path):

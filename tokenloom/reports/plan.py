@@ -1,9 +1,11 @@
 """What `plan` prints."""
 
+from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.schema import Recipe
-from tokenloom.reports.text import print_table, size_text
+from tokenloom.configs.tuning import SftBlock
+from tokenloom.reports.text import TITLES, print_table, size_text
 from tokenloom.tasks.mixture.plan import row_counts, shard_count
-from tokenloom.tasks.train.start import shape_of
+from tokenloom.tasks.train.start import encoder_of, shape_of
 
 _BYTES_PER_TOKEN = 1.2
 _CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and AdamW's two moments. Muon keeps one.
@@ -36,9 +38,11 @@ def print_plan(recipe: Recipe) -> None:
                 print(f"  {parameters:,} parameters" + ("" if trained else ", and embeddings for the loaded tokenizer"))
                 size, model = size_text(parameters * _CHECKPOINT_BYTES_PER_PARAMETER), size_text(parameters * 4)
                 print(f"  Storage: {pretrain.keep_checkpoints} checkpoints of up to {size}, and a model of {model}")
-    if sft := recipe.sft:
-        print(f"\nSFT\n  {sft.epochs:,} epochs, in steps of {sft.batch_rows:,} packed rows")
-    if rl := recipe.rl:
-        print(
-            f"\nRL\n  {rl.batches:,} batches of {rl.groups:,} groups of {rl.group_size} samples, lag up to {rl.max_lag}"
-        )
+    for stage in recipe.stages:
+        if isinstance(block := getattr(recipe, stage), SftBlock):
+            print(f"\n{TITLES[stage]}\n  {block.epochs:,} epochs, in steps of {block.batch_rows:,} packed rows")
+        elif isinstance(block, RlBlock):
+            sizes = f"{block.batches:,} batches of {block.groups:,} groups of {block.group_size} samples"
+            print(f"\nRL\n  {sizes}, lag up to {block.max_lag}")
+        if encoder := encoder_of(recipe, stage):
+            print(f"  Adds the vision encoder {encoder.location}")

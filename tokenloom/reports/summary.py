@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenloom.configs.schema import Recipe
+from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.reports.mixture import print_mixture
 from tokenloom.reports.text import program
 from tokenloom.reports.training import print_training
@@ -32,5 +32,6 @@ def print_summary(recipe: Recipe, stages: Sequence[str], arguments: str) -> None
     print()
     if model:
         prompt = '"Write f(x) to return x plus 7."' if toys and stages[-1] != "pretrain" else "PROMPT"
+        prompt = '"Describe the image." --image FILE' if stages[-1] in VISION_STAGES else prompt
         print(f"Model:       {model}\nTry it:      {program()} generate {arguments} {prompt}")
     print(f"Prefect UI:  {program()} ui")

@@ -6,6 +6,8 @@ import shutil
 import sys
 from collections.abc import Sequence
 
+TITLES = {"pretrain": "Pretraining", "sft": "SFT", "rl": "RL", "vlm": "VLM", "vlm_sft": "VLM-SFT"}
+
 
 def program() -> str:
     """This command as the user can type it. After `make run` it is not on the PATH."""

@@ -1,8 +1,9 @@
 """A training stage's part of the summary."""
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.reports.datasets import print_losses
 from tokenloom.reports.rl import print_outcome
-from tokenloom.reports.text import print_table
+from tokenloom.reports.text import TITLES, print_table
 from tokenloom.storage.examples import read_prepared
 from tokenloom.tasks.folders import run_folder
 from tokenloom.tasks.progress import short
@@ -11,7 +12,7 @@ from tokenloom.tasks.progress import short
 def print_training(recipe: Recipe, stage: str) -> None:
     folder = run_folder(recipe, stage)
     standing = folder.finished_model().standing
-    title, steps = {"pretrain": ("Pretraining", "steps"), "sft": ("SFT", "steps"), "rl": ("RL", "batches")}[stage]
+    title, steps = TITLES[stage], "batches" if stage == "rl" else "steps"
     print(f"\n{title}: {standing.step:,} {steps} on {short(sum(standing.tokens.values()))} tokens")
     before, after = standing.held_out[0].values, standing.held_out[-1].values
     if stage == "rl":
@@ -23,7 +24,6 @@ def print_training(recipe: Recipe, stage: str) -> None:
         print_table([("", "before", "after"), *rows])
     if not after:
         print("  Nothing was held out to measure. Raise `holdout`, or add data.")
-    if (prepared := read_prepared(folder)) and prepared.overlong:
-        print(
-            f"  {prepared.overlong:,} of {prepared.conversations:,} conversations were longer than a row, and left out."
-        )
+    if prepared := read_prepared(folder):
+        print(f"  An epoch has {prepared.rows:,} rows, which are {prepared.fill:.1%} full.")
+        print_losses(prepared.sets)

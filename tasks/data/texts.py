@@ -1,12 +1,12 @@
-"""The modes: what a record means to pretraining and SFT. RL's is in `problems`."""
+"""The pretraining mode: a record is a text or a repository."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tokenloom.tasks.data.chat import Conversation, Turn
-from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
-from tokenloom.tasks.data.fields import nullable, required
+from tokenloom.storage.mixtures import DataFile
+from tokenloom.tasks.data.dataset import Dataset, Record
+from tokenloom.tasks.data.fields import nullable
 
 _REPOSITORY = "A repository has `repo_path` and `files`, each file with `file_path` and `content`."
 
@@ -54,7 +54,7 @@ class PretrainMode(Dataset[Text | Repository]):
             return ("repo_path", *(f"files.{name}" for name in ("file_path", "content", *labels)))
         return ("text", "url", "id", *labels)
 
-    def parse(self, record: Record) -> Text | Repository:
+    def parse(self, record: Record, file: DataFile) -> Text | Repository:
         if self.config.kind == "text":
             name = record.get("url") or record.get("id")
             return Text("" if name is None else str(name), nullable(record, "text", str, self._TEXT) or "", record)
@@ -74,22 +74,3 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(member)
-
-
-class SftMode(Dataset[Conversation]):
-    _LAYOUT = 'A conversation is {"messages": [{"role": "user", "content": ...}, {"role": "assistant", ...}]}.'
-    _ROLES = ("system", "user", "assistant")
-
-    def parse(self, record: Record) -> Conversation:
-        turns = tuple(
-            Turn(
-                required(turn, "role", str, self._LAYOUT).strip().lower(),
-                required(turn, "content", str, self._LAYOUT),
-            )
-            for turn in required(record, "messages", list, self._LAYOUT)
-        )
-        if strange := [turn.role for turn in turns if turn.role not in self._ROLES]:
-            raise BadRecord(f"the role {strange[0][:40]!r} is unknown. Use one of {', '.join(self._ROLES)}.")
-        if not any(turn.role == "assistant" for turn in turns):
-            raise BadRecord("the conversation has no assistant turn to learn from. Add one, or remove the record.")
-        return turns

@@ -1,0 +1,145 @@
+"""A decoder with a vision encoder and a projector, and its weights as those of a LLaVA model.
+
+Shapes: I images of S by S pixels, P patches of an image, W the decoder's width.
+"""
+
+import tempfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor, nn
+
+from tokenloom.configs.errors import RecipeError
+from tokenloom.tasks.model.decoder import Decoder, Linear
+from tokenloom.tasks.model.shape import Shape
+from tokenloom.tasks.model.sight import FEATURE_LAYER, Sight
+from tokenloom.tasks.model.sources import WEIGHTS, ModelSource, read_shape
+from tokenloom.tasks.model.weights import decoder_of, read_weights
+
+_ENCODER, _PROJECTOR, _DECODER = "vision_tower.", "multi_modal_projector.", "language_model."
+
+
+class VisionDecoder(Decoder):
+    """Takes over the modules of a decoder."""
+
+    def __init__(self, decoder: Decoder, encoder: Any, sight: Sight) -> None:
+        with torch.device("meta"):
+            super().__init__(decoder.shape)
+        self.load_state_dict(decoder.state_dict(), assign=True)
+        self.sight, self.vision_tower, width = sight, encoder.eval(), self.shape.width
+        layers = OrderedDict(
+            linear_1=Linear(encoder.config.hidden_size, width), act=nn.GELU(), linear_2=Linear(width, width)
+        )
+        self.multi_modal_projector = nn.Sequential(layers)
+        self.register_buffer("scaling", torch.tensor([sight.mean, sight.deviation]), persistent=False)
+
+    @property
+    def blank(self) -> Tensor:
+        return torch.zeros(1, self.sight.side, self.sight.side, 3, dtype=torch.uint8, device=self.device)
+
+    def see(self, ids: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Number the image positions past the vocabulary, and give their embeddings, from the images' RGB bytes.
+
+        Without any image a blank one is seen and not used, since every rank must have a gradient for the projector.
+        """
+        pixels = pixels.view(-1, *self.blank.shape[1:]) if len(pixels) else self.blank
+        is_image = ids == self.sight.image_id
+        numbers = is_image.flatten().cumsum(0).view_as(ids) + self.shape.vocab_size - 1
+        return ids.where(~is_image, numbers), self.multi_modal_projector(self._patches(pixels)).flatten(0, 1)
+
+    def _patches(self, pixels: Tensor) -> Tensor:
+        mean, deviation = self.get_buffer("scaling").float()
+        values = ((pixels / 255 - mean) / deviation).permute(0, 3, 1, 2)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16):
+            hidden = self.vision_tower(values, output_hidden_states=True).hidden_states[FEATURE_LAYER]
+        return hidden[:, self.sight.class_tokens :].to(self.precision)
+
+    def train_only(self, decoder: bool, encoder: bool) -> None:
+        """The projector always learns. Of the encoder, only what lies before its features can."""
+        self.requires_grad_(decoder)
+        self.multi_modal_projector.requires_grad_(True)
+        weights = list(self.vision_tower.requires_grad_(encoder).parameters())
+        if encoder:
+            config = self.vision_tower.config
+            self.other_layers = -(-config.num_hidden_layers * config.hidden_size // self.shape.width)
+            gradients = torch.autograd.grad(self._patches(self.blank).sum(), weights, allow_unused=True)
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.requires_grad_(gradient is not None)
+
+    def file_names(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The encoder's are those that `transformers` saves, which outlast changes to its modules' names."""
+        ours = {name: each for name, each in weights.items() if not name.startswith((_ENCODER, _PROJECTOR))}
+        with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder, _quietly():
+            self.vision_tower.save_pretrained(folder, state_dict=_within(_ENCODER, weights))
+            encoder = safetensors.torch.load((Path(folder) / WEIGHTS).read_bytes())
+        return {
+            **{_DECODER + name: each for name, each in super().file_names(ours).items()},
+            **{_ENCODER + name: each for name, each in encoder.items()},
+            **{name: each for name, each in weights.items() if name.startswith(_PROJECTOR)},
+        }
+
+
+def add_encoder(decoder: Decoder, folder: Path, sight: Sight, seed: int) -> VisionDecoder:
+    """The projector is new. Its output starts at the size of the decoder's own embeddings."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = VisionDecoder(decoder, _encoder(sight, folder), sight)
+    with torch.no_grad():
+        scale = model.embed_tokens.weight.std() / model.multi_modal_projector(model._patches(model.blank)).std()
+        for weight in model.multi_modal_projector[-1].parameters():
+            weight.mul_(scale)
+    return model
+
+
+def read_vision_decoder(source: ModelSource, sight: Sight, shape: Shape | None = None) -> VisionDecoder:
+    """The model of a vision stage, in fp32 on the CPU."""
+    weights = read_weights(source)
+    decoder = decoder_of(_within(_DECODER, weights), read_shape(source), shape)
+    model = VisionDecoder(decoder, _encoder(sight, None, state_dict=_within(_ENCODER, weights)), sight)
+    model.multi_modal_projector.load_state_dict(_within(_PROJECTOR, weights))
+    return model
+
+
+def _encoder(sight: Sight, folder: Path | None, **more: Any) -> Any:
+    config = transformers.AutoConfig.for_model(**sight.encoder)
+    kind: Any = transformers.MODEL_MAPPING[type(config)]
+    try:
+        with _quietly():
+            encoder, found = kind.from_pretrained(
+                folder, config=config, dtype=torch.float32, output_loading_info=True, **more
+            )
+        if missing := sorted(name for name in found["missing_keys"] if not name.startswith(("pooler.", "head."))):
+            raise ValueError(f"it lacks {missing[0]}")
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise RecipeError(
+            f"The vision encoder's weights are damaged, or do not fit its config.json: {str(error)[:300].rstrip('.')}. "
+            "Download or save the encoder again."
+        ) from None
+    for weight in encoder.parameters():  # as a decoder's are, so that none lies unaligned within a file
+        weight.data = weight.data.clone()
+    return encoder
+
+
+def _within(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """`transformers` would draw bars, and list every weight of the text half that is left out."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

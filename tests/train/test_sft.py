@@ -1,0 +1,209 @@
+"""From conversations to packed rows, and from those to a model."""
+
+import json
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import project, write_jsonl
+
+from tokenloom.configs.blocks import DatasetBlock
+from tokenloom.configs.errors import ChangedError, DataError
+from tokenloom.configs.training import ModelBlock
+from tokenloom.tasks.bindings import bind, check_binding
+from tokenloom.tasks.data.mixing import mixed
+from tokenloom.tasks.data.tokenizer_files import read_prompter
+from tokenloom.tasks.folders import run_folder
+from tokenloom.tasks.model.sampler import DecoderSampler
+from tokenloom.tasks.model.samples import Request, Sampling
+from tokenloom.tasks.model.weights import read_decoder
+from tokenloom.tasks.preflight import preflight
+from tokenloom.tasks.preview import preview
+from tokenloom.tasks.rl.problems import pose
+from tokenloom.tasks.train import packing
+from tokenloom.tasks.train.loop import train
+from tokenloom.tasks.train.packing import best_fit
+from tokenloom.tasks.train.prepare import pack_conversations, sft_job
+from tokenloom.tasks.verify import verify
+
+LONG = "long " * 99
+
+
+def chats(path, answers):
+    return write_jsonl(path, [{"prompt": f"{n}?", "completion": str(answer)} for n, answer in enumerate(answers)])
+
+
+@pytest.fixture
+def tuning(named, tmp_path):
+    def recipe(dataset, *more, name=""):
+        dataset = dataset if isinstance(dataset, dict) else {"files": dataset}
+        settings = (
+            f"dataset={json.dumps(dataset, default=str)}",
+            "from=tiny/pretrain",
+            "batch_rows=4",
+            "holdout=0.2",
+            "threads=1",
+            *more,
+        )
+        return named(tmp_path.name + name, "pretrain=null", "mixture=null", *(f"sft.{each}" for each in settings))
+
+    return recipe
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(packing, "PART_BYTES", 1000)
+    monkeypatch.setattr(packing, "_LEAST_ROWS", 3)
+
+
+@pytest.fixture(scope="module")
+def decode(home):
+    return read_prompter(run_folder(project(home), "pretrain")).vocabulary.decode
+
+
+def answers_in(batches, decode):
+    return "".join(decode(batch.ids[:, 1:][batch.supervised]) for batch in batches).split("<|im_end|>")[:-1]
+
+
+def epochs_of(feed, decode):
+    return [answers_in(map(feed.batch, steps), decode) for steps in np.split(np.arange(feed.steps), feed.epochs)]
+
+
+@pytest.mark.parametrize("batch_rows", [1, 4, 23])
+def test_each_epoch_trains_on_every_answer_once_and_on_none_that_is_held_out_or_too_long(
+    tuning, tmp_path, decode, small_parts, batch_rows
+):
+    recipe = tuning(chats(tmp_path / "a.jsonl", [*range(150), LONG]), f"batch_rows={batch_rows}")
+    prepared = pack_conversations(recipe)
+    tally, feed = prepared.sets[""], sft_job(recipe).feed
+    (first, second), held_out = epochs_of(feed, decode), answers_in(feed.held_out(99).values(), decode)
+    assert len(prepared.training) > 5
+    assert first != second
+    assert sorted(map(int, first + held_out)) == sorted(map(int, second + held_out)) == list(range(150))
+    assert (tally.records, tally.dropped, tally.held_out) == (151, {"longer than a row": 1}, len(held_out))
+    assert f"{tmp_path}/a.jsonl, line 151: it has" in tally.first_dropped["longer than a row"]
+    assert [len(feed.batch(step)) for step in range(feed.steps // 2 - 1)] == [batch_rows] * (feed.steps // 2 - 1)
+    assert len(feed.held_out(3)["answers"]) == 3
+
+
+def test_sorted_conversations_are_shuffled_over_all_parts(tuning, tmp_path, decode, small_parts):
+    pack_conversations(recipe := tuning(chats(tmp_path / "a.jsonl", ["a"] * 200 + ["b"] * 200), "holdout=0"))
+    order = "".join(epochs_of(sft_job(recipe).feed, decode)[0])
+    assert all(set(order[at : at + 25]) == {"a", "b"} for at in range(0, 400, 25))
+
+
+def test_packed_examples_do_not_see_each_other_even_where_no_end_of_text_parts_them(tuning, home, tmp_path):
+    model = shutil.copytree(f"{run_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
+    recipe = tuning(chats(tmp_path / "a.jsonl", range(9)), "holdout=0")
+    loaded = {"model": ModelBlock(load=str(model)), "sft": recipe.sft.model_copy(update={"start": None})}
+    recipe = recipe.model_copy(update=loaded)
+    pack_conversations(recipe)
+    batch, decoder = sft_job(recipe).feed.batch(0), read_decoder(run_folder(project(home), "pretrain"))
+    ids, positions = torch.tensor(batch.ids[:1, :-1]), torch.tensor(batch.positions[:1])
+    _, start, end, *_ = np.flatnonzero(batch.positions[0] == 0)
+    assert (ids[0, start:end] == 0).sum() == 2
+    together, alone = decoder(ids, positions), decoder(ids[:, start:end], torch.arange(end - start)[None])
+    torch.testing.assert_close(together[:, start:end], alone)
+    assert not batch.supervised[0, [start - 1, end - 1]].any()
+
+
+def test_a_cut_conversation_keeps_its_start_without_an_end_of_turn_unless_no_answer_fits(tuning, tmp_path, decode):
+    records = [{"prompt": "a", "completion": LONG}, {"prompt": LONG, "completion": "b"}]
+    recipe = tuning(write_jsonl(tmp_path / "a.jsonl", records), "overlong=cut", "holdout=0")
+    tally = pack_conversations(recipe).sets[""]
+    assert (tally.cut, tally.training, tally.dropped) == (1, 1, {"longer than a row": 1})
+    batch = sft_job(recipe).feed.batch(0)
+    assert batch.ids.shape == (1, 49)
+    assert batch.supervised[0, -1]
+    assert LONG.startswith(decode(batch.ids[:, 1:][batch.supervised]))
+
+
+def test_conversations_that_are_all_too_long_are_explained(tuning, tmp_path):
+    with pytest.raises(DataError, match=r"line 1: it has \d+ tokens, and a row 48.*sft.overlong to cut"):
+        pack_conversations(tuning(chats(tmp_path / "a.jsonl", [LONG] * 9)))
+
+
+@given(st.lists(st.integers(1, 20), max_size=40))
+def test_packing_places_each_example_once_and_leaves_no_two_rows_that_would_fit_in_one(lengths):
+    rows = best_fit(lengths, 20)
+    assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+    filled = sorted(sum(lengths[index] for index in row) for row in rows)
+    assert all(size <= 20 for size in filled)
+    assert len(filled) < 2 or filled[0] + filled[1] > 20
+
+
+@given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 9)), min_size=1, max_size=4))
+def test_a_mix_has_its_sets_by_weight_and_every_example_about_equally_often(sets):
+    block = DatasetBlock(mix={str(n): {"files": "a", "weight": weight} for n, (_, weight) in enumerate(sets)})
+    times = Counter(mixed({str(n): 100 * n + np.arange(size) for n, (size, _) in enumerate(sets)}, block, 0).tolist())
+    by_set = [[times[100 * n + index] for index in range(size)] for n, (size, _) in enumerate(sets)]
+    scale = max(size / weight for size, weight in sets)
+    assert all(1 <= min(each) >= max(each) - 1 for each in by_set)
+    assert all(abs(sum(each) - scale * weight) <= 0.5 for each, (_, weight) in zip(by_set, sets, strict=True))
+
+
+def test_sets_are_mixed_by_weight_and_each_has_its_own_held_out_loss(tuning, tmp_path, decode):
+    sets = {"many": {"files": chats(tmp_path / "a.jsonl", ["a"] * 100), "weight": "25%"}}
+    sets["few"] = {"files": chats(tmp_path / "b.jsonl", ["b"] * 30), "weight": "75%"}
+    prepared = pack_conversations(recipe := tuning({"mix": sets}))
+    feed, many = sft_job(recipe).feed, prepared.sets["many"].training
+    assert Counter(epochs_of(feed, decode)[0]) == {"a": many, "b": 3 * many}
+    held_out = {name: answers_in([batch], decode) for name, batch in feed.held_out(99).items()}
+    assert held_out == {"many": ["a"] * (100 - many), "few": ["b"] * prepared.sets["few"].held_out}
+    assert preview(recipe, "sft").tallies() == prepared.sets
+
+    bind(recipe, "sft")
+    with pytest.raises(ChangedError, match=r"sft.dataset.mix.few.weight: stored 0.75, now 2.0"):
+        check_binding(tuning({"mix": sets | {"few": sets["few"] | {"weight": 2}}}), "sft")
+    with pytest.raises(DataError, match=r"mix.few has \d+ examples.*repeated up to 1,000 times"):
+        preflight(tuning({"mix": sets | {"few": sets["few"] | {"weight": 1e6}}}, name="2"), ["sft"])
+
+
+def test_rl_mixes_its_sets_by_weight_and_skips_bad_problems_if_told_to(named, home, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"question": f"{n}?", "answer": n} for n in range(12)])
+    write_jsonl(tmp_path / "b.jsonl", [{"ask": "f", "test_list": ["assert f()"]}, {"ask": "no tests"}])
+    more = f"{{files: {tmp_path}/b.jsonl, weight: 1, columns: {{text: ask}}, skip_bad_records: true}}"
+    recipe = named(
+        "mixed", f"rl.dataset.mix={{sums: {{files: {tmp_path}/a.jsonl, weight: 3}}, code: {more}}}", "rl.holdout=0"
+    )
+    problems = pose(recipe.rl, read_prompter(run_folder(project(home), "pretrain")), 1000, 0)
+    assert [each.problem.name for each in problems.training] == [*(f"sums/{n}" for n in range(12)), *["code/0"] * 4]
+    assert problems.tallies["code"].dropped == {"malformed record": 1}
+
+
+def test_sft_lowers_the_held_out_loss_teaches_the_end_of_turn_and_resumes_exactly(tuning, home, tmp_path, small_parts):
+    draw = random.Random(0)
+    files = chats(tmp_path / "a.jsonl", [f"It is {draw.choice('ab')}." for _ in range(200)])
+    settings = ("epochs=8", "learning_rate=1e-2", "keep_every=50", "checkpoint_every=50")
+    whole, resumed = (tuning(files, *settings, name=name) for name in "12")
+    pack_conversations(whole)
+    list(train(sft_job(whole)))
+    folder = run_folder(whole, "sft")
+    before, after = (each.values["answers"] for each in folder.model().standing.held_out)
+    assert after < 0.5 < 4 < before
+
+    prompter = read_prompter(folder)
+    requests = [Request(tuple(prompter.encode(f"{n}?").tolist()), (0,)) for n in range(200, 220)]
+
+    def ended(model):
+        samples = DecoderSampler(read_decoder(model)).sample(requests, Sampling(12, 0, prompter.stop_ids[:1]))
+        return sum(sample.stopped for (sample,) in samples)
+
+    assert (ended(run_folder(project(home), "pretrain")), ended(folder)) == (0, 20)
+
+    pack_conversations(resumed)
+    step = "checkpoints/step-00000050"
+    shutil.copytree(f"{folder.location}/{step}", f"{run_folder(resumed, 'sft').location}/{step}")
+    assert next(iter(list(train(sft_job(resumed))))).step == 51
+    assert run_folder(resumed, "sft").model() == folder.model()
+
+    Path(folder.location, "examples/train-00002.parquet").write_bytes(b"cut")
+    (damage,) = verify(whole)[1]
+    assert "train-00002.parquet does not match" in damage
