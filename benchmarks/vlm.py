@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     parser.add_argument("--image-size", type=int)
     parser.add_argument("--captions", type=int, default=800)
-    parser.add_argument("--questions", type=int, default=1200)
+    parser.add_argument("--questions", type=int, default=640)
     parser.add_argument("--asked", type=int, default=160)
     options = parser.parse_args()
 

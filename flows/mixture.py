@@ -14,7 +14,7 @@ from tokenloom.flows.cluster import Processes, local_cluster, worker_count
 from tokenloom.storage.mixtures import MixtureFolder, Plan, shard_name
 from tokenloom.tasks.folders import mixture_folder
 from tokenloom.tasks.mixture import tasks
-from tokenloom.tasks.mixture.inputs import draft, lost_pieces
+from tokenloom.tasks.mixture.inputs import draft, lost_pieces, sources_of
 from tokenloom.tasks.mixture.plan import shard_count
 from tokenloom.tasks.mixture.streams import FirstPass
 from tokenloom.tasks.mixture.units import UnitJob
@@ -53,7 +53,7 @@ def _tokenize(folder: MixtureFolder, mixture: MixtureBlock) -> Plan:
     """More units start whenever one ends, so that no worker waits for the slowest."""
     if not folder.store.exists(folder.tokenizer_key):
         with progress("tokenizer", 1, "made") as bar:
-            tasks.tokenizer.submit(folder, mixture).result()
+            tasks.tokenizer.submit(folder, mixture.tokenizer, sources_of(mixture)).result()
             bar.advance()
     first_pass, workers = FirstPass(folder, mixture), worker_count(mixture)
     ended: SimpleQueue[PrefectFuture[int]] = SimpleQueue()

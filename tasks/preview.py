@@ -22,7 +22,7 @@ from tokenloom.tasks.data.tallies import weighted
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.mixture.encoder import Encoder
-from tokenloom.tasks.mixture.inputs import list_sources, make_tokenizer, units_of
+from tokenloom.tasks.mixture.inputs import list_sources, make_tokenizer, sources_of, units_of
 from tokenloom.tasks.mixture.ngrams import Ngrams
 from tokenloom.tasks.mixture.plan import row_sources
 from tokenloom.tasks.mixture.sources import Source
@@ -107,7 +107,8 @@ def _mixture_vocabulary(recipe: Recipe) -> Vocabulary:
         check_binding(recipe, "mixture", inputs=False)
     if folder.store.exists(folder.tokenizer_key):
         return Vocabulary(folder.store.read(folder.tokenizer_key))
-    return Vocabulary(make_tokenizer(recipe.mixture, list_sources(recipe.mixture)))
+    sources = sources_of(recipe.mixture)
+    return Vocabulary(make_tokenizer(recipe.mixture.tokenizer, sources, list_sources(sources)))
 
 
 def _rows(folder: MixtureFolder, mixture: MixtureBlock, vocabulary: Vocabulary) -> Iterator[tuple[str, Ids]]:
@@ -119,7 +120,8 @@ def _rows(folder: MixtureFolder, mixture: MixtureBlock, vocabulary: Vocabulary) 
                 yield f"row {shard.number * manifest.shard_rows + at}, {rows.names[source]}", rows.ids[at]
         return
     ngrams = Ngrams.of(mixture.decontaminate) if mixture.decontaminate else None
-    sources = units_of(mixture, folder.file_lists() or list_sources(mixture))
+    named = sources_of(mixture)
+    sources = units_of(named, folder.file_lists() or list_sources(named))
     streams = [_windows(source, units, vocabulary, ngrams, mixture.seq_len) for source, units in sources]
     for index in row_sources(tuple(mixture.quotas.items()), mixture.seq_len, mixture.turn_rows):
         if (window := next(streams[index], None)) is None:

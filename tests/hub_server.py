@@ -186,7 +186,6 @@ class HubServer:
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_TOKEN_PATH": f"{home}/token",
-            "HF_HUB_CACHE": f"{home}/hub",
         }
         self._exits.enter_context(mock.patch.multiple(constants, **settings))
         self._exits.callback(_forget_listings)

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from tokenloom import load_recipe
 from tokenloom.tasks.folders import mixture_folder
-from tokenloom.tasks.mixture.inputs import draft, freeze_tokenizer, lost_pieces
+from tokenloom.tasks.mixture.inputs import draft, freeze_tokenizer, lost_pieces, sources_of
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.mixture.plan import shard_count
 from tokenloom.tasks.mixture.shards import build_shard
@@ -109,7 +109,7 @@ def build_mixture(recipe, wave=1):
     """The mixture's two passes in this process, without Prefect."""
     folder = mixture_folder(recipe)
     with attempt(recipe, "mixture"), draft(folder):
-        freeze_tokenizer(folder, recipe.mixture)
+        freeze_tokenizer(folder, recipe.mixture.tokenizer, sources_of(recipe.mixture))
         first_pass = FirstPass(folder, recipe.mixture)
         while jobs := first_pass.next_wave(wave, {}):
             for job in reversed(jobs):

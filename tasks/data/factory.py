@@ -42,10 +42,11 @@ class Reader:
 
     def open(self, image_size: int | None = None) -> Dataset[Any]:
         config = replace(self.config, image_size=image_size)
+        split = config.dataset.split or self.split
         found: Any = self.own.load() if self.own else _BUILT_IN[config.mode, self.backend]
         if isinstance(found, type) and issubclass(found, Dataset):
-            return _call(found, self.backend, self.split, config)
-        return _OWN[config.mode](config, partial(_call, found, self.backend, self.split), found.__name__)
+            return _call(found, self.backend, split, config)
+        return _OWN[config.mode](config, partial(_call, found, self.backend, split), found.__name__)
 
     def digest(self) -> str:
         """Of the records' content, and of the class that reads them if it is the user's."""

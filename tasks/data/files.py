@@ -95,9 +95,9 @@ def fetch(file: DataFile, start: int, end: int) -> Generator[bytes, None, None]:
 def read_file(url: str, most: int) -> bytes:
     """Up to `most` bytes of a file that a record names. A server that is away raises `PassingError`."""
     if _FROZEN_ON_HUB.match(url):
-        from tokenloom.tasks.data.hub import download_from_hub
+        from tokenloom.tasks.data.hub import read_from_hub
 
-        url = download_from_hub(url)
+        return read_from_hub(url, most)
     fs, path = open_fs(url)
 
     def read() -> bytes:

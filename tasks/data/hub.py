@@ -6,11 +6,10 @@ import time
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url, hf_raise_for_status
+from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
-    LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RemoteEntryNotFoundError,
 )
@@ -133,17 +132,18 @@ def fetch_from_hub(url: str, start: int, end: int) -> Generator[bytes, None, Non
             yield b""  # lets a reader that has left meanwhile stop us
 
 
-def download_from_hub(url: str) -> str:
-    """The path of a small file in the client's cache, where a second reading finds it without a request."""
+def read_from_hub(url: str, most: int) -> bytes:
+    """Up to `most` bytes of a file of unknown size, with one file request."""
     file, patience = HubFile.at(url), Patience(url)
+    address = hf_hub_url(file.dataset, posixpath.normpath(file.path), repo_type="dataset", revision=file.commit)
     while True:
         try:
-            return hf_hub_download(
-                file.dataset, posixpath.normpath(file.path), repo_type="dataset", revision=file.commit
-            )
+            with get_session().stream("GET", address, headers=build_hf_headers(), timeout=_SILENCE_SECONDS) as response:
+                hf_raise_for_status(response)
+                return next(response.iter_bytes(most), b"")
         except RemoteEntryNotFoundError:
             raise FileNotFoundError(url) from None
-        except (*HUB_ERRORS, LocalEntryNotFoundError) as error:
+        except HUB_ERRORS as error:
             if not may_pass(error):
                 raise refusal_of(file.dataset, error) from None
             patience.wait(error)

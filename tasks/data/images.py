@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.configs.errors import TokenloomError
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.files import read_file
 
@@ -60,6 +61,8 @@ def _bytes_of(given: Any, folder: str) -> tuple[str, bytes]:
     url = given if "://" in given else posixpath.join(folder, given.replace("\\", "/"))
     try:
         return f"the image {url}", read_file(url, MAX_IMAGE_BYTES + 1)
+    except TokenloomError:  # the server's fault or the user's access, and not this record's
+        raise
     except (OSError, ValueError, ImportError) as error:
         cause = "there is no such file" if isinstance(error, FileNotFoundError) else f"{error}".rstrip(".")[:200]
         raise BadImage(

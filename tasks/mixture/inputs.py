@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tokenloom.configs.errors import DataError
-from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.configs.mixture import MixtureBlock, TokenizerBlock
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Plan, Unit
 from tokenloom.storage.pieces import find_piece, whole_pieces
 from tokenloom.storage.records import create_record
-from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.files import is_unchanged
 from tokenloom.tasks.mixture.shards import parts_of_shards
 from tokenloom.tasks.mixture.sources import Source
@@ -28,27 +27,30 @@ def draft(folder: MixtureFolder) -> Iterator[None]:
         raise
 
 
-def list_sources(mixture: MixtureBlock) -> FileLists:
-    return FileLists({name: DatasetFactory.reader(block).open().files() for name, block in mixture.sources.items()})
+def sources_of(mixture: MixtureBlock) -> list[Source]:
+    """Called where the user's functions and classes are known. Each source then carries its own to the workers."""
+    return [Source.of(mixture, name) for name in mixture.sources]
 
 
-def units_of(mixture: MixtureBlock, lists: FileLists) -> list[tuple[Source, list[Unit]]]:
-    sources = [Source.of(mixture, name) for name in mixture.sources]
+def list_sources(sources: Sequence[Source]) -> FileLists:
+    return FileLists({source.name: source.dataset().files() for source in sources})
+
+
+def units_of(sources: Sequence[Source], lists: FileLists) -> list[tuple[Source, list[Unit]]]:
     return [(source, source.units(lists.sources[source.name])) for source in sources]
 
 
-def frozen_files(folder: MixtureFolder, mixture: MixtureBlock) -> FileLists:
+def frozen_files(folder: MixtureFolder, sources: Sequence[Source]) -> FileLists:
     """The files are listed only the first time."""
-    return folder.file_lists() or create_record(folder.store, folder.file_lists_key, list_sources(mixture))
+    return folder.file_lists() or create_record(folder.store, folder.file_lists_key, list_sources(sources))
 
 
-def make_tokenizer(mixture: MixtureBlock, lists: FileLists) -> bytes:
-    block = mixture.tokenizer
-    return train_tokenizer(block.train, units_of(mixture, lists)) if block.train else load_tokenizer(str(block.load))
+def make_tokenizer(block: TokenizerBlock, sources: Sequence[Source], lists: FileLists) -> bytes:
+    return train_tokenizer(block.train, units_of(sources, lists)) if block.train else load_tokenizer(str(block.load))
 
 
-def freeze_tokenizer(folder: MixtureFolder, mixture: MixtureBlock) -> None:
-    folder.store.create(folder.tokenizer_key, make_tokenizer(mixture, frozen_files(folder, mixture)))
+def freeze_tokenizer(folder: MixtureFolder, block: TokenizerBlock, sources: Sequence[Source]) -> None:
+    folder.store.create(folder.tokenizer_key, make_tokenizer(block, sources, frozen_files(folder, sources)))
 
 
 def lost_pieces(folder: MixtureFolder, mixture: MixtureBlock, plan: Plan, shards: Sequence[int]) -> list[UnitJob]:
@@ -62,7 +64,8 @@ def lost_pieces(folder: MixtureFolder, mixture: MixtureBlock, plan: Plan, shards
             needed |= {number for number in lost if not find_piece(folder.store, stream.parts[number].key)}
         if parts := {number: stream.parts[number] for number in lost if number in needed}:
             source, frozen = Source.of(mixture, name), Frozen.of(folder, plan.tokenizer, mixture.decontaminate)
-            files = _files_now(source, frozen_files(folder, mixture), {part.unit.file for part in parts.values()})
+            lists = folder.file_lists() or list_sources([source])
+            files = _files_now(source, lists, {part.unit.file for part in parts.values()})
             jobs += [
                 UnitJob(
                     frozen, source, number, replace(part.unit, file=files[part.unit.file]), part.key, part.token_digest

@@ -15,7 +15,7 @@ from tokenloom.storage.records import create_record
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.mixture.extents import Seen, join, repeats, run_tokens, runs
-from tokenloom.tasks.mixture.inputs import frozen_files, units_of
+from tokenloom.tasks.mixture.inputs import frozen_files, sources_of, units_of
 from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.units import Frozen, UnitJob
@@ -119,9 +119,10 @@ class FirstPass:
         self._folder, self._mixture = folder, mixture
         self._definition = folder.store.read(folder.tokenizer_key)
         frozen = Frozen.of(folder, Stamp.of_bytes(self._definition), mixture.decontaminate)
+        sources = sources_of(mixture)
         self._sources = [
             Coverage(frozen, source, units, mixture.quotas[source.name])
-            for source, units in units_of(mixture, frozen_files(folder, mixture))
+            for source, units in units_of(sources, frozen_files(folder, sources))
         ]
 
     @property

@@ -4,19 +4,20 @@ import re
 
 from prefect.artifacts import create_markdown_artifact
 
-from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.configs.mixture import TokenizerBlock
 from tokenloom.storage.mixtures import MixtureFolder, SourceSummary
 from tokenloom.tasks.mixture.inputs import freeze_tokenizer
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.mixture.shards import build_shard
+from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.survey import survey_source
 from tokenloom.tasks.mixture.units import UnitJob, tokenize_unit
 from tokenloom.tasks.policy import stage_task
 
 
 @stage_task("tokenizer")
-def tokenizer(folder: MixtureFolder, mixture: MixtureBlock) -> None:
-    freeze_tokenizer(folder, mixture)
+def tokenizer(folder: MixtureFolder, block: TokenizerBlock, sources: list[Source]) -> None:
+    freeze_tokenizer(folder, block, sources)
 
 
 @stage_task("tokenize-{job.source.name}-{job.number:05d}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tokenloom.configs.errors import RecipeError
 from tokenloom.tasks.model.shape import Shape
@@ -99,12 +99,17 @@ def _file_digest(path: Path, written: int) -> bytes:
 def _download(model: str, revision: str | None, check: Callable[[bytes], object]) -> Path:
     from httpx import HTTPError
     from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):  # every process asks, and only one that has to fetch should show it
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})
 
     try:
         config = Path(hf_hub_download(model, "config.json", revision=revision))
         check(config.read_bytes())  # an unsupported model is refused before its weights are fetched
         wanted = [*_SMALL_FILES, WEIGHTS, _SHARDS]
-        return Path(snapshot_download(model, revision=config.parent.name, allow_patterns=wanted))
+        return Path(snapshot_download(model, revision=config.parent.name, allow_patterns=wanted, tqdm_class=Bar))
     except RecipeError:
         raise
     except (OSError, ValueError, HTTPError) as error:

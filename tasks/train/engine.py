@@ -55,6 +55,8 @@ class Staged:
 
     parts: Sequence[MicroBatch]
     tokens: Indexes
+    places: int
+    """The whole step's tokens, supervised or not."""
 
 
 class Figures(NamedTuple):
@@ -148,7 +150,7 @@ class Engine:
 
     def stage(self, batch: Batch) -> Staged:
         """Runs on the host alone, so a thread can do it ahead of time."""
-        return Staged(list(self._micro_batches(batch)), batch.tokens(self._extent.sources))
+        return Staged(list(self._micro_batches(batch)), batch.tokens(self._extent.sources), batch.positions.size)
 
     def step(self, staged: Staged, learning_rate: float, stop: bool = False) -> Pending:
         """Every supervised token weighs the same, however the rows fall to ranks and micro-batches.

@@ -37,6 +37,7 @@ class _Launched(NamedTuple):
 
     figures: Pending
     learning_rate: float
+    places: int
     seconds: float
     waited: float
 
@@ -82,7 +83,7 @@ class _Run:
             rate = job.learning.optimizing.learning_rate * job.schedule.scale(step, steps)
             figures = self._engine.step(batch, rate, stop.is_set())
             before, clock = clock, time.perf_counter()
-            launched.append(_Launched(figures, rate, clock - before, waited))
+            launched.append(_Launched(figures, rate, batch.places, clock - before, waited))
             # A step's figures are read while the next one runs, unless its weights are wanted.
             due = self._is_due(step + 1, job.cadence.checkpoint_every) or self._is_due(step + 1, job.cadence.eval_every)
             due = due or self._is_due(step + 1, job.cadence.keep_every)
@@ -127,7 +128,7 @@ class _Run:
         return step == self._job.feed.steps or (every is not None and step % every == 0)
 
     def _values(self, launched: _Launched, figures: Figures) -> dict[str, float]:
-        feed, speed = self._job.feed, sum(figures.tokens) / launched.seconds
+        feed, speed = self._job.feed, launched.places / launched.seconds
         self._recent.append(launched.seconds)
         by_source = zip(feed.sources, figures.losses, figures.tokens, strict=True)
         values = {

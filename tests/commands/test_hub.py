@@ -6,7 +6,7 @@ from support import build_mixture, cli, exact_digest, repositories, snapshot, te
 
 from tokenloom import load_recipe
 from tokenloom.tasks.folders import mixture_folder
-from tokenloom.tasks.mixture.inputs import freeze_tokenizer
+from tokenloom.tasks.mixture.inputs import freeze_tokenizer, sources_of
 from tokenloom.tasks.mixture.streams import FirstPass
 from tokenloom.tasks.mixture.units import tokenize_unit
 from tokenloom.tasks.stages import attempt
@@ -59,7 +59,7 @@ def test_a_vanished_revision_is_named_and_relisting_keeps_the_finished_pieces(hu
     recipe = load_recipe("nanocoder", [*SMALL, "store=store"])
     folder = mixture_folder(recipe)
     with attempt(recipe, "mixture"):
-        freeze_tokenizer(folder, recipe.mixture)
+        freeze_tokenizer(folder, recipe.mixture.tokenizer, sources_of(recipe.mixture))
         tokenize_unit(FirstPass(folder, recipe.mixture).next_wave(1, {})[0])
     finished = snapshot(tmp_path / "store/pieces")
     commit = folder.file_lists().sources["stack_v3"][0].url.partition("@")[2][:40]

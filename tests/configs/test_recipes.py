@@ -85,7 +85,7 @@ def test_paths_start_at_the_folder_of_the_recipe_that_gives_them(path, tmp_path,
 def test_naming_another_origin_replaces_the_inherited_one():
     overrides = ["mixture.sources.fineweb_edu.dataset.files=/data/*.parquet", "mixture.tokenizer.load=org/model"]
     mixture = load_recipe("nanocoder", overrides).mixture
-    assert mixture.sources["fineweb_edu"].dataset.model_dump(exclude_none=True) == {"files": ("/data/*.parquet",)}
+    assert mixture.sources["fineweb_edu"].dataset.model_dump(exclude_defaults=True) == {"files": ("/data/*.parquet",)}
     assert (mixture.tokenizer.train, mixture.tokenizer.load) == (None, "org/model")
 
 

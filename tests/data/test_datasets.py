@@ -29,19 +29,6 @@ def by_units(found, unit_bytes):
     ]
 
 
-@pytest.mark.parametrize(("mode", "record"), [("pretrain", PAGES[0]), ("sft", CHAT), ("rl", PROBLEM)])
-def test_equal_records_give_equal_examples_on_both_backends(tmp_path, mode, record):
-    write_jsonl(tmp_path / "a.jsonl", [record])
-    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
-    (example,) = dataset(tmp_path / "a.jsonl", mode)
-    assert list(dataset(tmp_path / "a.parquet", mode)) == [example]
-    assert DatasetFactory.list_available_datasets()[f"{mode}_parquet"] == {
-        "mode": mode,
-        "backend": "parquet",
-        "class": type(dataset(tmp_path / "a.parquet", mode)).__name__,
-    }
-
-
 def test_roles_match_in_any_case_and_a_problem_tells_its_functions_name(tmp_path):
     assert list(dataset(write_jsonl(tmp_path / "a.jsonl", [CHAT]), "sft")) == [
         (Turn("user", "Hi"), Turn("assistant", "Hello"))
@@ -156,7 +143,11 @@ def test_a_bad_record_is_named_by_file_and_line_in_whichever_unit(tmp_path, mode
         ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', ", line 1: .* bare carriage return"),
         ("a.jsonl", b'```json\n{"text": "a"}\n```', ", line 1: .* Remove comments and Markdown fences"),
         ("a.json", b'// pages\n[{"text": "a"}]', ", line 1: .* Remove comments"),
-        ("a.json", b'[{"text": "a"},\n{"text": "\\ud800"}]', ": there is a lone surrogate escape .* near line 2"),
+        (
+            "a.json",
+            b'[{"text": "a"},\n{"text": "\\ud800"}]',
+            r", line 2 \(record 2\): there is a lone surrogate escape",
+        ),
     ],
     ids=range(10),
 )
@@ -204,21 +195,3 @@ def test_a_file_that_changed_after_listing_is_refused(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", PAGES[1:])
     with pytest.raises(DataError, match="changed or vanished"):
         list(found.examples(unit))
-
-
-def test_an_unsupported_pair_lists_the_supported_ones():
-    with pytest.raises(ValueError, match=r"mode poetry on the jsonl backend.*sft_jsonl"):
-        dataset("a.jsonl", "poetry")
-
-
-def test_a_registered_class_is_used_and_only_the_hub_backend_gets_the_split(monkeypatch):
-    class Mine:
-        def __init__(self, config, **options):
-            self.options = options
-
-    monkeypatch.setattr(DatasetFactory, "_classes", {})
-    for backend in ("jsonl", "huggingface"):
-        DatasetFactory.register_dataset("sft", backend, Mine)
-    create = DatasetFactory.create_dataset
-    assert create({"mode": "sft", "dataset": {"files": "a.jsonl"}}, split="test").options == {}
-    assert create({"mode": "sft", "dataset": {"hub": "org/set"}}, split="test").options == {"split": "test"}

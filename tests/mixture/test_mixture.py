@@ -27,7 +27,7 @@ from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.folders import mixture_folder
 from tokenloom.tasks.mixture import encoder
 from tokenloom.tasks.mixture.documents import spans
-from tokenloom.tasks.mixture.inputs import freeze_tokenizer
+from tokenloom.tasks.mixture.inputs import freeze_tokenizer, sources_of
 from tokenloom.tasks.mixture.shards import build_shard
 from tokenloom.tasks.mixture.streams import FirstPass
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
@@ -166,7 +166,7 @@ def test_the_size_of_the_encoders_batches_changes_nothing(tmp_path, monkeypatch)
 def test_a_unit_that_failed_counts_only_if_the_stream_needs_it(tmp_path):
     recipe = project(tmp_path)
     folder = mixture_folder(recipe)
-    freeze_tokenizer(folder, recipe.mixture)
+    freeze_tokenizer(folder, recipe.mixture.tokenizer, sources_of(recipe.mixture))
     first_pass = FirstPass(folder, recipe.mixture)
     first, *middle, last = first_pass.next_wave(100, {})
     failures = {first.key: DataError("needed"), last.key: DataError("beyond the quota")}
