@@ -1,0 +1,64 @@
+"""The commands that sample from a model or grade samples."""
+
+from functools import partial
+from typing import Annotated, Literal
+
+import typer
+
+from tokenloom.commands.shared import AsJson, Overrides, RecipeName, load, stage_named
+from tokenloom.configs.errors import RecipeError
+
+app = typer.Typer()
+command = partial(app.command, rich_help_panel="Use a model")
+
+
+@command()
+def generate(
+    recipe: RecipeName,
+    prompt: Annotated[str, typer.Argument(help="A request after SFT. Before SFT, a text to continue.")],
+    overrides: Overrides = None,
+    stage: Annotated[str | None, typer.Option(help="Use this stage's model.")] = None,
+    image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image for a vision model.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    seed: int = 0,
+) -> None:
+    """Sample from the recipe's newest model."""
+    from tokenloom.tasks.generate import generate_text
+
+    loaded, stage = load(recipe, overrides), stage and stage_named(stage)
+    print(generate_text(loaded, prompt, stage, max_new_tokens, temperature, seed, image or ()))
+
+
+@command()
+def probe(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    problems: Annotated[int, typer.Option(min=1, metavar="N", help="The most problems to pose.")] = 64,
+    as_json: AsJson = False,
+) -> None:
+    """Show how often the model that RL starts from solves its problems. Stores nothing."""
+    from tokenloom.reports.rl import print_probe
+
+    print_probe(load(recipe, overrides), problems, as_json)
+
+
+@command()
+def grade(
+    problems: Annotated[str, typer.Argument(help="In the layout of HumanEval, MBPP, APPS or GSM8K.")],
+    samples: Annotated[str, typer.Argument(help="Lines with task_id and completion.")],
+    share: Annotated[bool, typer.Option("--share", help="Also give the share of tests that pass.")] = False,
+    cpu_seconds: Annotated[float, typer.Option(help="CPU time of one run of a program.")] = 3.0,
+    memory_mb: Annotated[int, typer.Option(min=64, max=2**30, help="Memory of a program.")] = 512,
+    workers: Annotated[int | None, typer.Option(min=1, max=4096, help="Samples graded at once.")] = None,
+    isolation: Annotated[Literal["kernel", "none"], typer.Option(help="none runs code with your rights.")] = "kernel",
+) -> None:
+    """Run samples against their problems' tests, and print a JSON line for each."""
+    from tokenloom.configs.rewards import RewardBlock, SandboxBlock
+    from tokenloom.reports.grades import print_grades
+    from tokenloom.tasks import grade as grading
+
+    if not 0 < cpu_seconds <= 86_400:
+        raise RecipeError(f"--cpu-seconds is {cpu_seconds:g}. Give a number above 0 and up to 86400.")
+    sandbox = SandboxBlock(isolation=isolation, cpu_seconds=cpu_seconds, memory_mb=memory_mb, workers=workers)
+    print_grades(grading.grade(problems, samples, RewardBlock(tests="share" if share else "all"), sandbox), share)
