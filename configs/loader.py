@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from tokenloom.configs.blocks import DatasetBlock
+from tokenloom.configs.dates import dated
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.messages import explain, keys_at, suggestion, unknown_key
 from tokenloom.configs.recipes import BUNDLED
@@ -36,8 +38,11 @@ _REPLACES = {
 }
 
 
-def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Load a YAML file or a bundled recipe by name. Each override reads `dotted.key=value`."""
+def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, undated: bool = False) -> Recipe:
+    """Load a YAML file or a bundled recipe by name. Each override reads `dotted.key=value`.
+
+    `{date}` and `{time}` in a name become this moment's, unless the recipe is to stay `undated` for a schedule.
+    """
     layers = _layers(os.fspath(recipe), Path.cwd(), ())
     layers += [_anchor(_override(text), Path.cwd()) for text in overrides]
     merged: Layer = {}
@@ -47,9 +52,10 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     home = Path.cwd() if recipe in BUNDLED else Path(recipe).expanduser().absolute().parent
     merged.setdefault("store", _locate(Recipe.model_fields["store"].default, home))
     try:
-        return Recipe.model_validate(merged)
+        loaded = Recipe.model_validate(merged)
     except ValidationError as error:
         raise RecipeError(f"{recipe}: {explain(error)}") from None
+    return loaded if undated else dated(loaded, datetime.now())
 
 
 def _layers(name: str, folder: Path, extended_by: tuple[Path, ...]) -> list[Layer]:

@@ -15,6 +15,7 @@ from tokenloom.configs.values import (
     Location,
     Name,
     Rate,
+    RunName,
     Score,
     Share,
     Whole,
@@ -116,7 +117,7 @@ class TokenizerBlock(Block):
 
 
 class MixtureBlock(Block):
-    name: Annotated[Name | None, Operational] = None
+    name: Annotated[RunName | None, Operational] = None
     """Recipes that give one name share the mixture. The default is the recipe's name."""
     seed: Whole = 0
     total_tokens: Count

@@ -12,7 +12,7 @@ from tokenloom.configs.training import ModelBlock, PretrainBlock
 from tokenloom.configs.tuning import SftBlock, VisionBlock, VlmBlock, VlmSftBlock
 from tokenloom.configs.values import (
     Location,
-    Name,
+    RunName,
     Whole,
 )
 
@@ -21,7 +21,8 @@ VISION_STAGES = ("vlm", "vlm_sft")
 
 
 class Recipe(Block):
-    name: Name
+    name: RunName
+    """The run's folder in the store. With {date} or {time} in it, each scheduled run is a new one."""
     store: Location = "tokenloom-store"
     """A folder, or s3://bucket/prefix."""
     seed: Whole = 0

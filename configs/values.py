@@ -62,6 +62,14 @@ Name = Annotated[
     BeforeValidator(_text),
     _shaped(_NAME, "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit"),
 ]
+RunName = Annotated[
+    str,
+    BeforeValidator(_text),
+    _shaped(
+        r"(?:[A-Za-z0-9]|\{date\}|\{time\})(?:[A-Za-z0-9._-]|\{date\}|\{time\}){0,99}",
+        "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit. It may hold {date} and {time}",
+    ),
+]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Globs = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(_listed)]
 Device = Annotated[str, _shaped(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]

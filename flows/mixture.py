@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from prefect import flow
+from prefect import get_run_logger
 from prefect.futures import PrefectFuture, as_completed
 
 from tokenloom.configs.errors import DamagedError, ShardsFailed
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.cluster import Processes, local_cluster, worker_count
+from tokenloom.flows.entry import recipe_flow
 from tokenloom.storage.mixtures import MixtureFolder, Plan, shard_name
 from tokenloom.tasks.folders import mixture_folder
 from tokenloom.tasks.mixture import tasks
@@ -18,7 +19,8 @@ from tokenloom.tasks.mixture.inputs import draft, lost_pieces, sources_of
 from tokenloom.tasks.mixture.plan import shard_count
 from tokenloom.tasks.mixture.streams import FirstPass
 from tokenloom.tasks.mixture.units import UnitJob
-from tokenloom.tasks.progress import progress
+from tokenloom.tasks.progress import console, progress
+from tokenloom.tasks.repair import check_repair
 from tokenloom.tasks.stages import attempt
 
 Key = TypeVar("Key")
@@ -26,9 +28,42 @@ Key = TypeVar("Key")
 _CAUSES_SHOWN = 10
 
 
-@flow(flow_run_name="{recipe.mixture_name}-mixture", task_runner=Processes(cluster_class=local_cluster))
+@recipe_flow("mixture", Processes(cluster_class=local_cluster))
 def materialize(recipe: Recipe, shards: list[int] | None = None) -> None:
-    """Build the shards that the store lacks, or rebuild only those in `shards`."""
+    """Build the shards that the store lacks.
+
+    Args:
+        recipe: The run's settings.
+        shards: Rebuild only the shards with these numbers.
+    """
+    _build(recipe, shards)
+
+
+@recipe_flow(None, Processes(cluster_class=local_cluster))
+def repair(recipe: Recipe, shards: list[int] | None = None) -> None:
+    """Rebuild shards that are damaged or missing.
+
+    Args:
+        recipe: The run's settings.
+        shards: The shards' numbers. Without any, every shard is read and checked.
+    """
+    folder, log = mixture_folder(recipe), get_run_logger()
+    check_repair(recipe, shards or ())
+    if not shards:
+        plan = folder.frozen_plan()
+        numbers = range(shard_count(plan.quotas, plan.seq_len, plan.shard_rows))
+        checks = {tasks.check.submit(folder, number): number for number in numbers}
+        _gather(checks, "check", "shards")
+        damage = {number: cause for check, number in checks.items() if (cause := check.result())}
+        for line in damage.values() or [f"All {len(numbers):,} shards are sound."]:
+            log.info("%s", line)
+            console.print(line, soft_wrap=True)
+        shards = list(damage)
+    if shards:
+        _build(recipe, shards)
+
+
+def _build(recipe: Recipe, shards: Sequence[int] | None) -> None:
     assert recipe.mixture
     mixture, folder = recipe.mixture, mixture_folder(recipe)
     with attempt(recipe, "mixture"):
@@ -83,9 +118,11 @@ def _restore(jobs: Sequence[UnitJob]) -> None:
 def _assemble(folder: MixtureFolder, numbers: Sequence[int]) -> None:
     if failures := _gather({tasks.shard.submit(folder, number): number for number in numbers}, "assemble", "shards"):
         failed = sorted(failures)
-        causes = [f"{shard_name(each)}: {failures[each]}".replace("\n", " ") for each in failed[:_CAUSES_SHOWN]]
-        summary = f"{len(failed)} of {len(numbers)} shards failed: {', '.join(map(str, failed))}."
-        raise ShardsFailed("\n  ".join([summary, *causes]), failed)
+        tasks.publish_failures(folder, failures)
+        first, *others = (f"{shard_name(n)}: {failures[n]}".replace("\n", " ") for n in failed[:_CAUSES_SHOWN])
+        named = ", ".join(map(str, failed[:_CAUSES_SHOWN])) + " and more" * (len(failed) > _CAUSES_SHOWN)
+        summary = f"{len(failed)} of {len(numbers)} shards failed: {named}. A retry builds only these. {first}"
+        raise ShardsFailed("\n  ".join([summary, *others]), failed)
 
 
 def _gather(futures: Mapping[PrefectFuture[Any], Key], label: str, unit: str) -> dict[Key, Exception]:

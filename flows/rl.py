@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import get_run_logger
 from prefect.futures import PrefectFuture
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.flows.entry import recipe_flow
 from tokenloom.flows.runners import Threads
 from tokenloom.tasks.rl import tasks
 from tokenloom.tasks.rl.monitor import Monitor
@@ -14,7 +15,7 @@ from tokenloom.tasks.rl.session import Session
 from tokenloom.tasks.stages import attempt
 
 
-@flow(flow_run_name="{recipe.name}-rl", task_runner=Threads())
+@recipe_flow("rl", Threads())
 def rl(recipe: Recipe) -> None:
     """Measure the held-out pass rate, train the batches that are left, measure again, and export the model."""
     with attempt(recipe, "rl"), Session(recipe) as session:

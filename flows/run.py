@@ -1,17 +1,21 @@
-"""The parent flow, which triggers each unfinished stage as a subflow."""
+"""The parent flow, which triggers each unfinished stage as a subflow: in its own process, or on a work pool."""
 
-from collections.abc import Callable
 
-from prefect import flow
+from typing import Any
+
+from prefect import Flow, get_run_logger
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.flows.entry import is_deployed, recipe_flow
+from tokenloom.flows.handover import run_deployed
 from tokenloom.flows.mixture import materialize
 from tokenloom.flows.rl import rl
 from tokenloom.flows.training import pretrain, sft, vlm, vlm_sft
 from tokenloom.tasks.bindings import check_binding
+from tokenloom.tasks.preflight import preflight
 from tokenloom.tasks.stages import is_done
 
-STAGE_FLOWS: dict[str, Callable[[Recipe], None]] = {
+STAGE_FLOWS: dict[str, Flow[..., Any]] = {
     "mixture": materialize,
     "pretrain": pretrain,
     "sft": sft,
@@ -21,10 +25,26 @@ STAGE_FLOWS: dict[str, Callable[[Recipe], None]] = {
 }
 
 
-@flow(flow_run_name="{recipe.name}")
-def run(recipe: Recipe) -> None:
-    """Every stage of the recipe, in order. Finished ones are skipped, and unfinished ones resume."""
+@recipe_flow(None)
+def run(recipe: Recipe, deployments: str | None = None) -> None:
+    """Every stage of the recipe, in order. Finished ones are skipped, and unfinished ones resume.
+
+    Args:
+        recipe: The run's settings.
+        deployments: The name of the deployments that run the stages. Without one they run in this process.
+    """
+    if is_deployed() and not deployments:
+        preflight(recipe, recipe.stages)
+    worked = False
     for stage in recipe.stages:
-        check_binding(recipe, stage)  # the stage before may have been made again, with another result
-        if not is_done(recipe, stage):
+        # The stage before may have been made again, with another result.
+        check_binding(recipe, stage)
+        if is_done(recipe, stage):
+            continue
+        worked = True
+        if deployments:
+            run_deployed(f"{STAGE_FLOWS[stage].name}/{deployments}", recipe, stage)
+        else:
             STAGE_FLOWS[stage](recipe)
+    if not worked:
+        get_run_logger().info("Nothing to do: the store already has all of it.")

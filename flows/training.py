@@ -2,9 +2,8 @@
 
 from contextlib import nullcontext
 
-from prefect import flow
-
 from tokenloom.configs.schema import Recipe
+from tokenloom.flows.entry import recipe_flow
 from tokenloom.flows.runners import Threads
 from tokenloom.storage.examples import read_prepared
 from tokenloom.tasks.folders import run_folder
@@ -15,7 +14,7 @@ from tokenloom.tasks.train.prepare import pretrain_job, settings_of, sft_job
 from tokenloom.tasks.train.settings import Placement
 
 
-@flow(flow_run_name="{recipe.name}-pretrain", task_runner=Threads())
+@recipe_flow("pretrain", Threads())
 def pretrain(recipe: Recipe) -> None:
     """Train on the mixture's rows in their order, from the newest checkpoint."""
     assert recipe.pretrain
@@ -25,19 +24,19 @@ def pretrain(recipe: Recipe) -> None:
         tasks.train.submit(recipe.pretrain, ranks, pretrain_job(recipe)).result()
 
 
-@flow(flow_run_name="{recipe.name}-sft", task_runner=Threads())
+@recipe_flow("sft", Threads())
 def sft(recipe: Recipe) -> None:
     """Pack the conversations, and train on their answers."""
     _tune(recipe, "sft")
 
 
-@flow(flow_run_name="{recipe.name}-vlm", task_runner=Threads())
+@recipe_flow("vlm", Threads())
 def vlm(recipe: Recipe) -> None:
     """Give the model a vision encoder, and train the projector between them on captions."""
     _tune(recipe, "vlm")
 
 
-@flow(flow_run_name="{recipe.name}-vlm-sft", task_runner=Threads())
+@recipe_flow("vlm_sft", Threads())
 def vlm_sft(recipe: Recipe) -> None:
     """Pack the conversations with their images, and train on their answers."""
     _tune(recipe, "vlm_sft")

@@ -66,7 +66,7 @@ def spawn(function: str, *args: object, pass_fds: Sequence[int] = ()) -> subproc
 
 
 def run_as_child(parent: int, function: str, args: Sequence[object]) -> None:
-    threading.Thread(target=_exit_when_orphaned, args=[parent], daemon=True).start()
+    threading.Thread(target=exit_when_orphaned, args=[parent], daemon=True).start()
     pkgutil.resolve_name(function)(*args)
 
 
@@ -154,7 +154,7 @@ def serve(descriptor: int, name: str, target: str) -> None:
         pipe.send((True, explained(name, error)))
 
 
-def _exit_when_orphaned(parent: int) -> None:
+def exit_when_orphaned(parent: int) -> None:
     # The kernel's parent-death signal would fire when the spawning thread ends, and exists only on Linux.
     while os.getppid() == parent:
         time.sleep(0.1)

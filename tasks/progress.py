@@ -1,8 +1,9 @@
 """A progress bar with its rate and time left. Where there is no terminal, a line now and then."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -12,6 +13,20 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 _LINE_SECONDS = 15
 _QUIET_SECONDS = (30, 300)
+
+Watcher = Callable[[str, float, str], None]
+"""Takes a bar's label, the share that is done, and its text."""
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    """Bars within the block also report to the watcher, as often as they would print a line."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def short(number: float) -> str:
@@ -42,6 +57,8 @@ class Bar:
         self._started = self._printed = time.monotonic()
         self._note = ""
         self._task = display.add_task(label, total=total, completed=done, text=self.text())
+        self._watcher = _watcher.get()
+        self.report()
 
     def advance(self, amount: int = 1, note: str = "") -> None:
         self.done = min(self._total, self.done + amount)
@@ -58,8 +75,13 @@ class Bar:
             parts += [f"{short(gained / elapsed)}/s", f"{left} left" if self.done < self._total else f"{elapsed:.0f} s"]
         return "  ".join(filter(None, [*parts, self._note]))
 
+    def report(self) -> None:
+        if self._watcher:
+            self._watcher(self._label, self.done / max(1, self._total), self.text())
+
     def print_line(self) -> None:
         self._printed = time.monotonic()
+        self.report()
         if not console.is_terminal:
             console.print(f"{self._label:<9} {self.text()}", soft_wrap=True)
 
@@ -69,5 +91,9 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Bar]:
     columns = (TextColumn("{task.description:<9}"), BarColumn(20), TextColumn("{task.fields[text]}", markup=False))
     with Progress(*columns, console=console, refresh_per_second=4, disable=not console.is_terminal) as display:
         bar = Bar(display, label, total, unit, done)
-        yield bar
+        try:
+            yield bar
+        except Exception:
+            bar.report()
+            raise
         bar.print_line()

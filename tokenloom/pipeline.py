@@ -1,7 +1,8 @@
 """Runs a recipe from this process: the checks first, and Prefect only if there is work."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
@@ -11,6 +12,7 @@ from tokenloom.storage.faults import is_s3_error, other_fault
 from tokenloom.tasks import stages
 from tokenloom.tasks.preflight import preflight
 from tokenloom.tasks.progress import console
+from tokenloom.tasks.repair import check_repair
 
 
 def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, shards: Sequence[int] = ()) -> list[str]:
@@ -20,34 +22,47 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     Worker processes import the calling script, so call this under `if __name__ == "__main__":`.
     """
     stage = "mixture" if shards else stage
-    pending = preflight(recipe, [stage] if stage else recipe.stages, restart, shards)
-    try:
-        if pending:
-            _work(recipe, stage, restart, shards, mixture=recipe.mixture if "mixture" in pending else None)
-    except Exception as error:
-        if not is_s3_error(error):
-            raise
-        raise other_fault(error) from error
+    if pending := preflight(recipe, [stage] if stage else recipe.stages, restart, shards):
+        with _on_prefect(recipe, recipe.mixture if "mixture" in pending else None):
+            from tokenloom.flows import run as flows
+            from tokenloom.flows.mixture import materialize
+
+            for location in stages.restart(recipe, restart) if restart else ():
+                console.print(f"Set aside: {location}", soft_wrap=True)
+            if shards:
+                materialize(recipe, list(shards))
+            else:
+                (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
     return pending
 
 
-def _work(
-    recipe: Recipe, stage: str | None, restart: str | None, shards: Sequence[int], mixture: MixtureBlock | None
-) -> None:
+def repair(recipe: Recipe, shards: Sequence[int] = ()) -> None:
+    """Rebuild the named shards, or else those that are damaged or missing."""
+    check_repair(recipe, shards)
+    with _on_prefect(recipe, recipe.mixture):
+        from tokenloom.flows import mixture
+
+        mixture.repair(recipe, list(shards))
+
+
+@contextmanager
+def _on_prefect(recipe: Recipe, mixture: MixtureBlock | None) -> Iterator[None]:
     """`mixture` is given if it has work to do. Its workers, the flows and the server all load at the same time."""
     set_prefect_defaults()
     if mixture and not mixture.scheduler:
         start_forkserver()
-    with prefect_api(meanwhile=lambda: _load_flows(mixture)):
-        from tokenloom.flows import run as flows
-        from tokenloom.flows.mixture import materialize
+    try:
+        with prefect_api(meanwhile=lambda: _load_flows(mixture)):
+            from prefect import tags
 
-        for location in stages.restart(recipe, restart) if restart else ():
-            console.print(f"Set aside: {location}", soft_wrap=True)
-        if shards:
-            materialize(recipe, list(shards))
-        else:
-            (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
+            from tokenloom.flows.entry import tags_of
+
+            with tags(*tags_of(recipe)):
+                yield
+    except Exception as error:
+        if not is_s3_error(error):
+            raise
+        raise other_fault(error) from error
 
 
 def _load_flows(mixture: MixtureBlock | None) -> None:

@@ -3,13 +3,13 @@
 import fcntl
 import gc
 import os
+import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.tasks.processes import Child
@@ -97,15 +97,25 @@ def start_unless_named() -> str:
     return url
 
 
-def start_embedded() -> str:
-    """Serve the API on a free loopback port, from a thread of this process, and return its URL."""
+def start_whole(port: int) -> str:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise RecipeError(f"Port {port} cannot be used: {error.strerror}. Give another with --port.") from None
+    address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    os.environ.update(PREFECT_SERVER_UI_API_URL="/api", PREFECT_UI_URL=address)
+    return start_embedded(listener)
+
+
+def start_embedded(listener: socket.socket | None = None) -> str:
+    """Serve the API from a thread of this process, and return its URL. With a `listener`, the UI and schedules too."""
     import uvicorn
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
     (home := get_current_settings().home).mkdir(parents=True, exist_ok=True)
-    listener = socket.create_server(("127.0.0.1", 0))
-    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on"))
+    app, listener = create_app(ephemeral=not listener, final=True), listener or socket.create_server(("127.0.0.1", 0))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
     thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
     with open(home / "tokenloom.lock", "a") as migrating:  # two first starts would both create the tables
         fcntl.flock(migrating, fcntl.LOCK_EX)
@@ -120,21 +130,37 @@ def start_embedded() -> str:
     return f"http://127.0.0.1:{listener.getsockname()[1]}/api"
 
 
+def named_api() -> str | None:
+    """The server that the environment or the user's profile names, once it has answered."""
+    from prefect.settings import get_current_settings
+
+    if url := get_current_settings().api.url:
+        _check_named(url)
+    return url
+
+
+@contextmanager
+def standing_api(port: int) -> Iterator[None]:
+    """The user's own server, or else one with a scheduler and a UI, for this process and those that it starts."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    if named_api():
+        yield
+        return
+    with Child("Prefect server", __name__) as server:
+        os.environ["PREFECT_API_URL"] = url = server.call("start_whole", port)
+        with temporary_settings({PREFECT_API_URL: url}):
+            yield
+
+
 def show_ui(port: int) -> None:
-    """Become a Prefect server with a UI, on the embedded server's history. With the user's own, say where its UI is."""
+    """Serve the UI on the embedded server's history, until Ctrl-C. With the user's own server, say where its UI is."""
     set_prefect_defaults()
     from prefect.settings import get_current_settings
 
     if (settings := get_current_settings()).api.url:
         print(f"Runs go to the Prefect server at {settings.api.url}. Its UI is at {settings.ui_url}.")
         return
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        raise RecipeError(f"Port {port} cannot be used: {error.strerror}. Give another with --port.") from None
-    print(f"The Prefect UI is starting at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
-    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
-    environment = os.environ | {"PREFECT_SERVER_UI_API_URL": "/api"}
-    os.execve(
-        sys.executable, [*command, "--host", "127.0.0.1", "--port", str(port), "--log-level", "error"], environment
-    )
+    with suppress(KeyboardInterrupt), standing_api(port):
+        print(f"The Prefect UI is at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
+        signal.pause()

@@ -1,9 +1,9 @@
 """A finished mixture's report, in Markdown."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tokenloom.storage.mixtures import Manifest, SourceSummary
+from tokenloom.tasks.markdown import table, text
 
 _STRETCHES = 10
 _LABELS = 20
@@ -13,11 +13,11 @@ def mixture_report(name: str, manifest: Manifest) -> str:
     sources, total = manifest.sources, sum(manifest.quotas.values())
     size = sum(shard.file.size for shard in manifest.shards)
     parts = [
-        f"# Mixture {_text(name)}",
+        f"# Mixture {text(name)}",
         f"{total:,} tokens in {manifest.rows:,} rows of up to {manifest.seq_len:,}, in {len(manifest.shards):,} shards "
         f"at {size / total:.2f} bytes a token. Digest: `{manifest.digest}`.",
         "## Quotas",
-        _table(
+        table(
             ("source", "share", "quota", "tokens", "documents", "held out", "epochs"),
             [
                 (
@@ -30,7 +30,7 @@ def mixture_report(name: str, manifest: Manifest) -> str:
             ],
         ),
         "## Shares along the order",
-        _table(("shards", *sources), list(_stretches(manifest))),
+        table(("shards", *sources), list(_stretches(manifest))),
     ]
     return "\n\n".join([*parts, *(part for source, each in sources.items() for part in _source(source, each))]) + "\n"
 
@@ -45,15 +45,15 @@ def _stretches(manifest: Manifest) -> Iterator[Sequence[str]]:
 
 
 def _source(name: str, source: SourceSummary) -> Iterator[str]:
-    yield f"## {_text(name)}"
+    yield f"## {text(name)}"
     if source.fim_spans:
         share = source.fim_spans_in_one_row / source.fim_spans
         yield f"{share:.1%} of its {source.fim_spans:,} fill-in-the-middle spans lie within one row."
     for title, labels in (("language", source.languages), ("license type", source.licenses)):
         if any(labels):
-            yield _table((title, "tokens", "share"), list(_shares(labels)))
+            yield table((title, "tokens", "share"), list(_shares(labels)))
     rows = [(reason, f"{count:,}") for reason, count in source.skipped.items()]
-    yield _table(("skipped", "texts, files or repositories"), rows) if rows else "Nothing was skipped."
+    yield table(("skipped", "texts, files or repositories"), rows) if rows else "Nothing was skipped."
 
 
 def _shares(labels: Mapping[str, int]) -> Iterator[Sequence[str]]:
@@ -61,17 +61,3 @@ def _shares(labels: Mapping[str, int]) -> Iterator[Sequence[str]]:
     if len(rows) > _LABELS:
         rows[_LABELS - 1 :] = [(f"{len(rows) - _LABELS + 1} others", sum(tokens for _, tokens in rows[_LABELS - 1 :]))]
     return ((label, f"{tokens:,}", f"{tokens / sum(labels.values()):.2%}") for label, tokens in rows)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [
-        list(map(_text, header)),
-        ["---", *["---:"] * (len(header) - 1)],
-        *([_text(row[0]), *row[1:]] for row in rows),
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _text(label: str) -> str:
-    """Labels come from the data, and must not turn into markup, links or images."""
-    return re.sub(r"[\\`*\[\]<>|&!#~:@.$]|\b_|_\b", r"\\\g<0>", " ".join(label.split()))

@@ -1,11 +1,13 @@
 """The mixture's Prefect tasks."""
 
-import re
 
-from prefect.artifacts import create_markdown_artifact
+from collections.abc import Mapping
 
 from tokenloom.configs.mixture import TokenizerBlock
 from tokenloom.storage.mixtures import MixtureFolder, SourceSummary
+from tokenloom.tasks import markdown
+from tokenloom.tasks.artifacts import Artifacts
+from tokenloom.tasks.mixture.damage import damage_of
 from tokenloom.tasks.mixture.inputs import freeze_tokenizer
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.mixture.shards import build_shard
@@ -30,6 +32,11 @@ def shard(folder: MixtureFolder, number: int) -> None:
     build_shard(folder, folder.frozen_plan(), number)
 
 
+@stage_task("check-{number:05d}")
+def check(folder: MixtureFolder, number: int) -> str | None:
+    return damage_of(folder, number)
+
+
 @stage_task("survey-{source}")
 def survey(folder: MixtureFolder, source: str, drop_duplicates: bool) -> SourceSummary:
     return survey_source(folder, folder.frozen_plan(), source, drop_duplicates)
@@ -38,4 +45,11 @@ def survey(folder: MixtureFolder, source: str, drop_duplicates: bool) -> SourceS
 @stage_task("manifest")
 def manifest(folder: MixtureFolder, sources: dict[str, SourceSummary]) -> None:
     report = write_manifest(folder, folder.frozen_plan(), sources)
-    create_markdown_artifact(report, re.sub("[^a-z0-9]+", "-", folder.folder.lower()), "The mixture's report")
+    Artifacts(folder, "its end").page("report", report)
+
+
+def publish_failures(folder: MixtureFolder, failures: Mapping[int, Exception]) -> None:
+    rows = [(str(number), str(failures[number])[:500]) for number in sorted(failures)]
+    advice = "The other shards are kept. Mend the cause, and press **Retry** on the run: only these are built."
+    page = f"# Failed shards\n\n{advice}\n\n{markdown.table(('shard', 'cause'), rows, left=2)}\n"
+    Artifacts(folder, "its last failure").page("failed-shards", page)

@@ -20,10 +20,10 @@ Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def load(recipe: str, overrides: list[str] | None) -> "Recipe":
+def load(recipe: str, overrides: list[str] | None, undated: bool = False) -> "Recipe":
     from tokenloom.configs.loader import load_recipe
 
-    return load_recipe(recipe, overrides or ())
+    return load_recipe(recipe, overrides or (), undated=undated)
 
 
 def stage_named(typed: str) -> str:

@@ -1,0 +1,84 @@
+"""What every flow does around its work: its name and tags, its checks, its progress, and how it ends when it fails."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from prefect import Flow, flow, get_run_logger, tags
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
+from prefect.states import Failed
+from prefect.task_runners import TaskRunner
+
+from tokenloom.configs.dates import dated
+from tokenloom.configs.errors import TokenloomError
+from tokenloom.configs.schema import Recipe
+from tokenloom.storage.faults import is_s3_error, other_fault
+from tokenloom.tasks.artifacts import ProgressArtifacts
+from tokenloom.tasks.preflight import preflight
+from tokenloom.tasks.processes import exit_when_orphaned
+from tokenloom.tasks.progress import watched_by
+
+TAG = "tokenloom"
+ZONE_VARIABLE = "TOKENLOOM_TIMEZONE"
+"""Set by a deployment to its schedule's time zone, in which a name's date is read."""
+
+
+def recipe_flow(
+    stage: str | None, task_runner: TaskRunner[Any] | None = None
+) -> Callable[[Callable[..., None]], Flow[..., Any]]:
+    """Makes a flow of a function that takes a `recipe`. That of a `stage` ends at once if the stage is done."""
+
+    def decorate(work: Callable[..., None]) -> Flow[..., Any]:
+        @functools.wraps(work)
+        def entered(recipe: Recipe, *arguments: Any, **named: Any) -> Any:
+            recipe, log = _dated(recipe), get_run_logger()
+            try:
+                with tags(*tags_of(recipe), *filter(None, [stage])), watched_by(ProgressArtifacts(recipe.name)):
+                    if not is_deployed() or _has_work(recipe, stage, flow_run.parameters.get("shards") or ()):
+                        work(recipe, *arguments, **named)
+            except Exception as error:
+                known = other_fault(error) if is_s3_error(error) else error
+                if not isinstance(known, TokenloomError):
+                    raise
+                log.error("%s", known)
+                return Failed(message=str(known), data=known)  # so that the UI shows the message, not a traceback
+            return None
+
+        def run_name() -> str:
+            return run_name_of(_dated(flow_run.parameters["recipe"]), stage or work.__name__)
+
+        return flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
+
+    return decorate
+
+
+def run_name_of(recipe: Recipe, work: str) -> str:
+    name = recipe.mixture_name if work in ("mixture", "repair") else recipe.name
+    return name if work == "run" else f"{name}-{work.replace('_', '-')}"
+
+
+def tags_of(recipe: Recipe) -> list[str]:
+    return [TAG, recipe.name]
+
+
+def is_deployed() -> bool:
+    """Whether a deployment started this flow, and no command or parent has checked the recipe here."""
+    context = FlowRunContext.get()
+    return bool(context and context.flow_run and context.flow_run.deployment_id)
+
+
+def _has_work(recipe: Recipe, stage: str | None, shards: Sequence[int]) -> bool:
+    threading.Thread(target=exit_when_orphaned, args=[os.getppid()], daemon=True).start()
+    if stage and not preflight(recipe, [stage], shards=shards):
+        get_run_logger().info("Nothing to do: the store already has all of it.")
+        return False
+    return True
+
+
+def _dated(recipe: Recipe) -> Recipe:
+    """By the time for which the run was scheduled, which a late start or a retry leaves as it is."""
+    return dated(recipe, flow_run.scheduled_start_time.astimezone(ZoneInfo(os.environ.get(ZONE_VARIABLE, "UTC"))))
