@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.dates import dated
@@ -18,12 +16,13 @@ from tokenloom.configs.messages import explain, keys_at, suggestion, unknown_key
 from tokenloom.configs.recipes import BUNDLED
 from tokenloom.configs.schema import STAGES, Recipe
 from tokenloom.configs.training import ModelBlock
+from tokenloom.configs.yaml_text import AS_TYPED, parse_yaml
 
 MAX_RECIPE_BYTES = 1_000_000
 
 Layer = dict[Any, Any]
 
-_AS_TYPED = ("name", "store", "files", "load", "encoder", "image_folder")
+_BY_NAME = (("sources",), ("sets",), ("mix",), ("columns",))
 
 # Choosing one origin drops the inherited keys of the other.
 _REPLACES = {
@@ -70,30 +69,20 @@ def _layers(name: str, folder: Path, extended_by: tuple[Path, ...]) -> list[Laye
         raise RecipeError(f"{path} extends itself, directly or through other recipes. Remove one `extends`.")
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise RecipeError(f"{path} is over {MAX_RECIPE_BYTES:,} bytes, too large for a recipe. Is it a data file?")
-    layer = _parse(path, str(path))
+    layer = parse_yaml(path, str(path))
     if not isinstance(layer, dict):
         raise RecipeError(f"{path} is not a recipe. It should hold YAML keys such as `name` and `mixture`.")
     home = Path.cwd() if name in BUNDLED else path.parent
     parent = layer.pop("extends", None)
-    ancestors = _layers(str(parent), home, (*extended_by, path.resolve())) if parent else []
+    if not isinstance(parent, str | None):
+        raise RecipeError(f"{path}: `extends` should name one recipe. To join several, let each extend the next.")
+    ancestors = _layers(parent, home, (*extended_by, path.resolve())) if parent else []
     for stage in STAGES:
         if stage in layer and layer[stage] is None and not any(each.get(stage) is not None for each in ancestors):
             raise RecipeError(
                 f"{path}: `{stage}` is empty. Write `{stage}: {{}}` for its defaults, or remove the line."
             )
     return [*ancestors, _anchor(layer, home)]
-
-
-def _parse(source: Path | str, where: str) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(source)
-    except MarkedYAMLError as error:
-        raise RecipeError(
-            f"{where}, line {error.problem_mark.line + 1}: {error.problem}. "
-            "Correct the YAML: indent with spaces, give each key once, and quote a value that starts with `*`."
-        ) from None
-    except (YAMLError, ValueError, OSError) as error:
-        raise RecipeError(f"{where} cannot be read ({str(error).splitlines()[0]}). Save it as UTF-8 YAML.") from None
 
 
 def _override(text: str) -> Layer:
@@ -104,8 +93,8 @@ def _override(text: str) -> Layer:
     if not raw.strip():
         raise RecipeError(f"--set {text} has no value. Give one, or write {key}=null to remove the key.")
     # Names and paths are taken as typed, since YAML would read `*.jsonl` as an alias and `1.10` as 1.1.
-    as_typed = key.rpartition(".")[2] in _AS_TYPED and not raw.startswith(("[", "'", '"'))
-    value: Any = raw if as_typed and raw != "null" else _parse(raw, f"--set {text}")
+    as_typed = key.rpartition(".")[2] in AS_TYPED and not raw.startswith(("[", "'", '"'))
+    value: Any = raw if as_typed and raw != "null" else parse_yaml(raw, f"--set {text}")
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
@@ -120,7 +109,13 @@ def _check_nulls(base: Any, over: Layer, path: tuple[str, ...] = ()) -> None:
             _check_nulls(inherited.get(key), value, (*path, str(key)))
         elif value is not None or key in inherited:
             continue
-        elif path[-1:] in (("sources",), ("sets",), ("mix",), ("columns",)):
+        elif str(key)[:1].isdecimal() and len(over) > 1 and path[-1:] not in _BY_NAME:
+            raise RecipeError(
+                f"{dotted} is not a recipe key. Within braces a comma ends a value, so write numbers as 30_000 or 0.75."
+            )
+        elif ":" in str(key):
+            raise RecipeError(f"{dotted} is not a recipe key. Put a space after its colon.")
+        elif path[-1:] in _BY_NAME:
             raise RecipeError(f"{dotted} is null, but there is none to remove.{suggestion(str(key), inherited)}")
         elif key not in keys_at(path):
             raise RecipeError(unknown_key((*path, str(key))))

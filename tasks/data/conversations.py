@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tokenloom.configs.errors import DataError
+from tokenloom.configs.messages import suggestion
 from tokenloom.storage.mixtures import DataFile
-from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
+from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Record
+from tokenloom.tasks.data.fields import tidied
 from tokenloom.tasks.data.images import Image, load_image
-from tokenloom.tasks.data.layouts import Draft, Slot, captioned, drafts_of
+from tokenloom.tasks.data.layouts import FIELDS, RIVALS, Draft, Slot, captioned, drafts_of
 
 MAX_TURNS = 1000
 MAX_CHARS = 4_000_000
 MAX_IMAGES = 64
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
+_IMAGE_FILE = re.compile(r"[^\n]{1,500}\.(png|jpe?g|webp)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,34 +48,51 @@ def images_of(conversation: Conversation) -> list[Image]:
     return [part for turn in conversation for part in turn.parts if isinstance(part, Image)]
 
 
-class SftMode(Dataset[Conversation]):
+class _ConversationMode(Dataset[Conversation]):
+    rivals = RIVALS
+
+    def __init__(self, config: DatasetConfig, *args: Any, **options: Any) -> None:
+        for ours, theirs in (config.dataset.columns or {}).items():
+            if not {ours.lower(), theirs.lower()} & FIELDS:  # a field may be renamed to anything, to leave it out
+                raise DataError(
+                    f"`dataset.columns` maps `{ours}`, which no layout has.{suggestion(ours, FIELDS)} "
+                    f"The fields are {', '.join(sorted(FIELDS))}."
+                )
+        super().__init__(config, *args, **options)
+
+
+class SftMode(_ConversationMode):
     def parse(self, record: Record, file: DataFile) -> Conversation:
-        drafts = _checked(drafts_of(record, self.config.dataset.columns or ()))
+        drafts = _checked(drafts_of(record := tidied(record)))
         if record.get("image") or record.get("images") or not all(isinstance(content, str) for _, content in drafts):
             raise BadRecord("the conversation has an image, which `sft` cannot show. Train on it with `vlm_sft`.")
         return tuple(Turn(role, content) for role, content in drafts)  # type: ignore[arg-type]
 
 
-class VlmSftMode(Dataset[Conversation]):
+class VlmSftMode(_ConversationMode):
     """A conversation may have no image, as some of LLaVA's have not."""
 
     parse_threads = 8
 
     def drafts(self, record: Record) -> list[Draft]:
-        return drafts_of(record, self.config.dataset.columns or ())
+        return drafts_of(record)
 
     def parse(self, record: Record, file: DataFile) -> Conversation:
-        listed = record.get("images") or record.get("image") or []
+        fields = tidied(record)
+        listed = fields.get("images") or fields.get("image") or []
         listed = listed if isinstance(listed, list) else [listed]
         folder = self.config.dataset.image_folder or posixpath.dirname(file.url)
-        return _with_images(_checked(self.drafts(record)), listed, folder, self.config.image_size)
+        conversation = _with_images(_checked(self.drafts(fields)), listed, folder, self.config.image_size)
+        if not images_of(conversation):
+            _refuse_lost_image(record, conversation)
+        return conversation
 
 
 class VlmMode(VlmSftMode):
     """An image with its caption is a conversation of one request and its answer."""
 
     def drafts(self, record: Record) -> list[Draft]:
-        return captioned(record, self.config.dataset.columns or ())
+        return captioned(record)
 
     def parse(self, record: Record, file: DataFile) -> Conversation:
         if not images_of(conversation := super().parse(record, file)):
@@ -98,6 +119,18 @@ def _with_images(drafts: list[Draft], listed: Sequence[Any], folder: str, side: 
         return tuple(part if isinstance(part, str) else image_at(part) for part in parts)
 
     return tuple(Turn(role, filled(parts)) for role, parts in turns)
+
+
+def _refuse_lost_image(record: Record, conversation: Conversation) -> None:
+    """A question about an image would otherwise be trained on without it."""
+    for key, value in record.items():
+        first = value[0] if isinstance(value, list) and value else value
+        is_file = isinstance(first, str) and _IMAGE_FILE.fullmatch(first)
+        is_embedded = isinstance(first, bytes) or (isinstance(first, dict) and first.get("bytes"))
+        if (is_file or is_embedded) and str(key).strip().lower() not in FIELDS:
+            raise BadRecord(f"there is no `image`, but `{key}` holds one. Set `dataset.columns` to {{image: {key}}}.")
+    if any(turn.role == "user" and "<image>" in str(turn.content).splitlines() for turn in conversation):
+        raise BadRecord("the conversation has an `<image>`, and the record lists none. Add `image`, or remove it.")
 
 
 def _checked(drafts: list[Draft]) -> list[Draft]:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +17,7 @@ from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Stamp
 from tokenloom.tasks.data.files import is_unchanged, list_files, open_fs
+from tokenloom.tasks.data.misshapen import first_records
 
 Example = TypeVar("Example")
 Record = dict[str, Any]
@@ -81,8 +82,9 @@ def cut(file: DataFile, count: int) -> list[Unit]:
     return [Unit(file, file.size * part // count, file.size * (part + 1) // count) for part in range(count)]
 
 
-def _same(record: Record) -> Record:
-    return record
+def names_in(record: Record) -> str:
+    """A record's fields, for a message."""
+    return ", ".join(f"{key!s:.60}" for key in itertools.islice(record, 20)) or "none"
 
 
 def _mapped(names: dict[str, str]) -> str:
@@ -101,11 +103,16 @@ class Dataset(ABC, Generic[Example]):
         """The records that were passed over, by reason."""
         self.first_skipped: dict[str, str] = {}
         """For each reason, the first such record's place and cause."""
-        self._unseen = dict(config.dataset.columns or {})
+        self._names = names = config.dataset.columns or {}
+        self._unseen = dict(names)
+        rivals = (group for group in self.rivals if any(name.lower() in group for name in names))
+        self._hidden = {name.lower() for name in itertools.chain(names, *rivals)}
 
     # What a mode defines.
 
     parse_threads = 1
+    rivals: Sequence[Sequence[str]] = ()
+    """Groups of fields of which `parse` reads one. A mapped field hides the others of its groups."""
 
     @property
     def columns(self) -> Sequence[str] | None:
@@ -165,12 +172,14 @@ class Dataset(ABC, Generic[Example]):
     def _parsed(self, unit: Unit) -> Iterator[tuple[int, Example | BadRecord]]:
         def parse(placed: tuple[int, Record | BadRecord]) -> tuple[int, Example | BadRecord]:
             position, record = placed
+            if isinstance(record, BadRecord):
+                return position, record
             try:
-                return position, record if isinstance(record, BadRecord) else self.parse(renamed(record), unit.file)
+                return position, self.parse(self._renamed(record), unit.file)
             except BadRecord as error:
-                return position, error
+                return position, self._deeper_cause(record, unit.file) or error
 
-        renamed, records = self._renamed if self.config.dataset.columns else _same, self.records(unit)
+        records = self.records(unit)
         if self.parse_threads == 1:
             yield from map(parse, records)
             return
@@ -180,13 +189,23 @@ class Dataset(ABC, Generic[Example]):
 
     def _renamed(self, record: Record) -> Record:
         """A mapped column hides one that has the field's name, and no longer goes by its own."""
-        names = self.config.dataset.columns or {}
+        if not (names := self._names):
+            return record
         found = {ours: record[theirs] for ours, theirs in names.items() if theirs in record}
         for ours in found:
             self._unseen.pop(ours, None)
-        if not found:
-            raise BadRecord(f"it has {', '.join(list(record)[:20]) or 'no field'}, and none that {_mapped(names)}")
-        return found | {key: value for key, value in record.items() if key not in names and key not in names.values()}
+        others = (key for key in record if str(key).strip().lower() not in self._hidden and key not in names.values())
+        return found | {key: record[key] for key in others}
+
+    def _deeper_cause(self, record: Record, file: DataFile) -> BadRecord | None:
+        """Why a record was refused, if it is the file's shape or the recipe's mapping that is wrong."""
+        for inner, cause in first_records(record):
+            with suppress(BadRecord):
+                self.parse(self._renamed(inner), file)
+                return BadRecord(cause)
+        if self._names and self._unseen == self._names:
+            return BadRecord(f"it has {names_in(record)}, and none that {_mapped(self._names)}")
+        return None
 
     def refusal(self, unit: Unit, position: int, cause: str) -> DataError:
         return DataError(f"{unit.file.url}, {self.place(unit, position)}: {cause}")
@@ -196,9 +215,10 @@ class Dataset(ABC, Generic[Example]):
 
     def placed(self) -> Iterator[tuple[Unit, int, Example]]:
         """Every example in file order, with what `refusal` needs to name it."""
+        self.skipped.clear()
         for unit in (Unit(file, 0, file.size) for file in self.files()):
             yield from ((unit, position, example) for position, example in self.examples(unit))
-        if self._unseen and self._unseen != self.config.dataset.columns:
+        if self._unseen:
             raise DataError(f"No record has the column that {_mapped(self._unseen)}")
 
     def digest(self) -> str:

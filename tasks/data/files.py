@@ -17,6 +17,7 @@ from tokenloom.storage.mixtures import DataFile
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _BACKENDS = {".jsonl": "jsonl", ".json": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
+_OTHER_CODECS = (".xz", ".lzma", ".lz4", ".br", ".zip", ".7z", ".rar")
 _FROZEN_ON_HUB = re.compile(r"hf://datasets/[^/@]+/[^/@]+@[0-9a-f]{40}/")
 _REQUEST_BYTES = 2**23
 
@@ -42,6 +43,13 @@ def list_files(patterns: Sequence[str], any_extension: bool = False) -> tuple[Da
                 f"{pattern} matches no file. Correct `dataset.files`: a relative path starts at the recipe's folder, "
                 "or at the working directory in --set."
             )
+        for path in sorted(matches.keys() - files.keys()):
+            unpacked, extension = posixpath.splitext(path)
+            if extension.lower() in _OTHER_CODECS and backend_of(unpacked) and unpacked not in files:
+                raise DataError(
+                    f"{path} is compressed as {extension}, which cannot be read. "
+                    f"Unpack it, or compress it as one of {', '.join(_CODECS)}."
+                )
         if not files:
             raise DataError(
                 f"{pattern} matches only files such as {posixpath.basename(min(matches))}, which are not named "

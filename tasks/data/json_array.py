@@ -1,4 +1,4 @@
-"""Cuts one JSON array into its members, without holding the array. Sets such as LLaVA's are one of a gigabyte."""
+"""Cuts a JSON array, or a run of indented objects, into records without holding it. LLaVA's array has a gigabyte."""
 
 import json
 import re
@@ -18,6 +18,12 @@ class BadArray(ValueError):
 def members(text: IO[str], limit: int) -> Iterator[tuple[int, str]]:
     """Each member's first line and its text. One of over `limit` characters is refused."""
     window = _Window(text, limit)
+    if window.peek() == "{":
+        while window.peek():
+            yield window.line, window.value()
+            if window.peek() == ",":
+                window.take(",", "a comma")
+        return
     window.take("[", "the array's opening bracket")
     while window.peek() != "]":
         yield window.line, window.value()

@@ -4,6 +4,7 @@ import codecs
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,12 +28,14 @@ _BUFFER_BYTES = 2**20
 _HEAD_BYTES = 4096
 _LAST_LINE_BYTES = 2**18
 _COUNTED_BYTES = 10**9
+_SPANS_LINES = re.compile(r"\s*(\[|\{([^\r\n]*[\[{,])?[ \t]*[\r\n])")
 
 
 @dataclass(frozen=True)
 class _Layout:
     encoding: str
     is_array: bool
+    """Or objects that span lines, as `jq` and `ConvertTo-Json` write them, which are read like an array's members."""
 
 
 def unit_count(file: DataFile, unit_bytes: int) -> int:
@@ -81,7 +84,7 @@ def _layout(file: DataFile) -> _Layout:
     with _open(file, 0, 0, _HEAD_BYTES) as stream:
         head = stream.read(_HEAD_BYTES)
     encoding = json.detect_encoding(head)
-    return _Layout(encoding, head.decode(encoding, "ignore").lstrip().startswith("["))
+    return _Layout(encoding, bool(_SPANS_LINES.match(head.decode(encoding, "ignore"))))
 
 
 def _members(file: DataFile, layout: _Layout) -> Iterator[tuple[int, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, Record
-from tokenloom.tasks.data.fields import nullable, required
+from tokenloom.tasks.data.fields import nullable, required, tidied
 from tokenloom.tasks.data.numbers import marked_number, sole_number
 from tokenloom.tasks.sandbox.suite import Pairs, Suite
 
@@ -16,6 +16,8 @@ _LAYOUT = (
     "A problem has `prompt`, `test` and `entry_point` (HumanEval), `text` and `test_list` (MBPP), `question` and "
     "`input_output` (APPS) or `inputs` and `outputs`, or `question` and `answer` (GSM8K)."
 )
+_STATEMENTS = ("prompt", "question", "text")
+_NAMES = ("task_id", "problem_id", "id")
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,17 @@ def name_of(value: object) -> str:
 class RlMode(Dataset[Problem]):
     """With `kind: prompt` the user's function grades, so a record needs only a prompt."""
 
+    rivals = (_STATEMENTS, _NAMES)
+
     def parse(self, record: Record, file: DataFile) -> Problem:
-        name = next((name_of(record[key]) for key in ("task_id", "problem_id", "id") if _has(record, key)), "")
+        fields = tidied(record)
+        name = next((name_of(fields[key]) for key in _NAMES if _has(fields, key)), "")
         if self.config.kind != "prompt":
-            return _problem(name, record)
+            return _problem(name, fields)
         try:
-            return replace(_problem(name, record), record=record)
+            return replace(_problem(name, fields), record=record)
         except BadRecord:
-            return Problem(name, _statement(record), "", None, record)
+            return Problem(name, _statement(fields), "", None, record)
 
 
 def _problem(name: str, record: Record) -> Problem:
@@ -131,7 +136,7 @@ def _final_answer(name: str, record: Record) -> Problem:
 
 
 def _statement(record: Record) -> str:
-    key = next((key for key in ("prompt", "question", "text") if record.get(key)), "prompt")
+    key = next((key for key in _STATEMENTS if record.get(key)), "prompt")
     return required(record, key, str, "A problem is stated in `prompt`, `question` or `text`.")
 
 

@@ -43,7 +43,10 @@ class Repository:
 class PretrainMode(Dataset[Text | Repository]):
     """Besides a source's two kinds there is `fields`, which reads any record as a repository of its texts."""
 
-    _TEXT = "A source of `kind: text` needs `text`, and one of `kind: repository` needs `repo_path` and `files`."
+    _TEXT = (
+        "A source of `kind: text` needs `text`, and one of `kind: repository` needs `repo_path` and `files`. "
+        "`dataset.columns` maps other names to these."
+    )
 
     @property
     def columns(self) -> Sequence[str] | None:

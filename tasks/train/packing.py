@@ -102,7 +102,7 @@ def pack_examples(
             seq_len,
             tallies,
             stored("train", mixed(training, dataset, seed)),
-            {name: stored(f"held-out-{name}".rstrip("-"), members) for name, members in held_out.items()},
+            {name: stored(f"held-out-{name}" if name else "held-out", each) for name, each in held_out.items()},
         )
     write_prepared(folder, prepared)
     return prepared

@@ -62,6 +62,16 @@ def test_shares_and_rates_read_as_people_type_them(path):
     assert (recipe.pretrain.learning_rate, recipe.name) == (0.0001, "1.10")
 
 
+@pytest.mark.parametrize("typed", ["007", "1.10", "2026_01", "1e5", "2026-01-05"])
+def test_names_and_paths_that_look_like_numbers_stay_as_typed(path, typed):
+    sets = f"{typed}: {{files: [{typed}], columns: {{prompt: {typed}}}}}, b: {{hub: a/b, revision: {typed}}}"
+    path.write_text(RECIPE.replace("tiny", typed) + f"sft: {{dataset: {{mix: {{{sets}}}}}}}")
+    recipe = load_recipe(path, [f"sft.dataset.mix.b.config={typed}"])
+    own, hub = recipe.sft.dataset.mix[typed], recipe.sft.dataset.mix["b"]
+    assert (recipe.name, own.columns["prompt"], hub.revision, hub.config) == (typed,) * 4
+    assert own.files == (str(path.parent / typed),)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows_reads_like_the_clean_one(path, encoding):
     clean = load_recipe(path)
@@ -138,8 +148,14 @@ def test_a_mistake_is_named_with_its_remedy(path, override, message):
         (b"name: caf\xe9\n", "Save it as UTF-8"),
         (b"#" * 1_000_001, "too large for a recipe"),
         (b"name: a\npretrain:\n", "Write `pretrain: {}` for its defaults"),
+        (b"extends: [nanocoder, quickstart]\n", "`extends` should name one recipe"),
+        (b"mixture: {total_tokens: 30,000}\n", "Within braces a comma ends a value"),
+        (b"pretrain: {batch_rows:8}\n", "Put a space after its colon"),
+        (b"model: &a {layers: *a}\n", "Remove any alias that holds itself"),
+        (b"model: " + b"[" * 2000, "30 levels"),
+        (b"".join(b"k%d: &k%d [%s]\n" % (n, n, b"*k%d," % (n - 1) * 9 if n else b"") for n in range(12)), "100,000"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_broken_file_is_named_with_its_remedy(path, text, message):
     path.write_bytes(text)

@@ -166,6 +166,13 @@ def test_sets_are_mixed_by_weight_and_each_has_its_own_held_out_loss(tuning, tmp
         preflight(tuning({"mix": sets | {"few": sets["few"] | {"weight": 1e6}}}, name="2"), ["sft"])
 
 
+def test_sets_with_like_names_keep_their_own_held_out_rows(tuning, tmp_path, decode):
+    sets = {name: {"files": chats(tmp_path / f"{name}.jsonl", [name] * 30)} for name in ("a", "a-")}
+    pack_conversations(recipe := tuning({"mix": sets}))
+    held_out = sft_job(recipe).feed.held_out(99)
+    assert {name: set(answers_in([batch], decode)) for name, batch in held_out.items()} == {"a": {"a"}, "a-": {"a-"}}
+
+
 def test_rl_mixes_its_sets_by_weight_and_skips_bad_problems_if_told_to(named, home, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"question": f"{n}?", "answer": n} for n in range(12)])
     write_jsonl(tmp_path / "b.jsonl", [{"ask": "f", "test_list": ["assert f()"]}, {"ask": "no tests"}])
