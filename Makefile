@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv/lowest
 
-.PHONY: run test lint install
+.PHONY: run test lint lowest install
 
 run: install
 	$(BIN)/tokenloom run quickstart
@@ -14,6 +15,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests, with every dependency at its lower bound. KEEP=torch leaves a package at the version that `dev` has.
+lowest: install
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(BIN)/python tests/lower_bounds.py $(KEEP) > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --no-compile --requirement $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install --no-deps --editable .
+	$(LOWEST)/bin/pytest $(TESTS)
 
 install: .venv/.installed
 

@@ -1,13 +1,58 @@
 """The commands for a first contact."""
 
+import shlex
 from functools import partial
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from tokenloom.commands.shared import AsJson
+from tokenloom.commands.shared import AsJson, Overrides, load
+from tokenloom.configs.errors import RecipeError, TokenloomError
 
 app = typer.Typer()
 command = partial(app.command, rich_help_panel="Set up")
+
+
+@command()
+def init(path: Annotated[Path, typer.Argument(help="The recipe's file or folder.")] = Path("recipe.yaml")) -> None:
+    """Write a commented recipe, and the schema that gives editors completion."""
+    from tokenloom.configs.starter import write_starter
+    from tokenloom.reports.text import program
+
+    started = write_starter(path)
+    recipe, schema = shlex.quote(str(started.recipe)), shlex.quote(str(started.schema))
+    print(f"Wrote {recipe}. Editors complete its keys from {schema}.")
+    if started.schema_differs:
+        print(f"That file was there and differs from this release's. Renew it with: {program()} schema > {schema}")
+    print(
+        "It runs as it is. Next:", *(f"{program()} {verb} {recipe}" for verb in ("doctor", "plan", "run")), sep="\n  "
+    )
+
+
+@command()
+def schema() -> None:
+    """Print the JSON Schema of recipes."""
+    from tokenloom.configs.json_schema import recipe_schema
+
+    print(recipe_schema(), end="")
+
+
+@command()
+def doctor(
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Check what this recipe needs.")] = None,
+    overrides: Overrides = None,
+    timeout: Annotated[int, typer.Option(min=1, max=3600, metavar="SECONDS", help="For all checks together.")] = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Check the store, credentials, data, Hub, GPU, sandbox and Prefect, with a remedy for each failure."""
+    from tokenloom.doctor.examine import examine
+    from tokenloom.reports.doctor import print_findings
+
+    if overrides and not recipe:
+        raise RecipeError("--set changes a recipe. Name one, as in: tokenloom doctor quickstart --set KEY=VALUE")
+    if failed := print_findings(examine(load(recipe, overrides) if recipe else None, timeout), as_json):
+        raise TokenloomError(f"These checks failed: {', '.join(failed)}. Each line above gives its remedy.")
 
 
 @command()

@@ -1,0 +1,1 @@
+"""`tokenloom doctor`: whether this machine can run a recipe."""
