@@ -39,9 +39,8 @@ def shape(draw: random.Random) -> Picture:
 
 def code(draw: random.Random) -> Picture:
     image, operator, number, name = _blank(draw), draw.choice(list(OPERATORS)), draw.choice(NUMBERS), draw.choice("xnk")
-    text, font = f"def {draw.choice('fgh')}({name}):\n  return {name} {operator} {number}", draw.randint(28, 33)
-    place = (draw.randint(2, 20), draw.randint(10, 130))
-    ImageDraw.Draw(image).multiline_text(place, text, "black", ImageFont.load_default(font), spacing=12)
+    text, font = f"y = {name} {operator} {number}", ImageFont.load_default(draw.randint(46, 52))
+    ImageDraw.Draw(image).text((draw.randint(2, 16), draw.randint(10, 150)), text, "black", font, stroke_width=1)
     facts = {
         "operator": ("Which operator does the code use?", OPERATORS[operator]),
         "number": ("Which number does the code use?", number),

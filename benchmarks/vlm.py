@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pictures
 import torch
-from exercises import MODEL
 from PIL import Image
 from transformers import AutoProcessor, LlavaForConditionalGeneration
 
 from tokenloom import load_recipe
-from tokenloom.configs.tuning import DEFAULT_ENCODER
 from tokenloom.tasks.data.conversations import images_of, request_of
 from tokenloom.tasks.data.tokenizer_files import read_prompter
 from tokenloom.tasks.folders import run_folder
@@ -36,13 +34,15 @@ CHOICES = {
 def train(options: argparse.Namespace) -> Path:
     pictures.write_set(options.folder, "captions", options.captions, captions=True)
     pictures.write_set(options.folder, "questions", options.questions)
-    both = {"seq_len": 512, "batch_rows": 4, "epochs": 1, "holdout": 0.02, "warmup": 0.05, "compile": False}
-    encoder = {"encoder": options.encoder, **({"image_size": options.image_size} if options.image_size else {})}
+    both = {"batch_rows": 16, "holdout": 0.02, "warmup": 0.05, "learning_rate": 1e-3, "threads": options.threads}
+    encoder = {"encoder": "facebook/dinov2-small", "image_size": 112}
     recipe = {
+        "extends": "quickstart",
         "name": "pictures",
-        "model": {"load": MODEL},
+        "rl": None,
+        "evaluate": None,
         "vlm": {"dataset": {"files": "captions.json"}, **encoder, **both},
-        "vlm_sft": {"dataset": {"files": "questions.json"}, "learning_rate": 2e-4, **both},
+        "vlm_sft": {"dataset": {"files": "questions.json"}, "epochs": 3, **both},
     }
     (path := options.folder / "pictures.yaml").write_text(json.dumps(recipe))
     subprocess.run([sys.executable, "-P", "-m", "tokenloom", "run", path], check=True)
@@ -52,14 +52,14 @@ def train(options: argparse.Namespace) -> Path:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="For the pictures and the store, 9 GB. A finished run is only asked.")
-    parser.add_argument("--encoder", default=DEFAULT_ENCODER)
-    parser.add_argument("--image-size", type=int)
-    parser.add_argument("--captions", type=int, default=800)
-    parser.add_argument("--questions", type=int, default=640)
-    parser.add_argument("--asked", type=int, default=160)
+    parser.add_argument("folder", type=Path, help="For the pictures and the store. A finished run is only asked.")
+    parser.add_argument("--captions", type=int, default=1000)
+    parser.add_argument("--questions", type=int, default=4000)
+    parser.add_argument("--asked", type=int, default=400)
+    parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
 
+    torch.set_num_threads(options.threads)
     folder = run_folder(load_recipe(train(options)), "vlm_sft")
     prompter, sight = read_prompter(folder), read_sight(folder)
     model = read_vision_decoder(folder, sight)
@@ -80,7 +80,7 @@ def main() -> None:
             for record, image in zip(asked, order, strict=True):
                 ids, seen = shown(record, image)
                 ((drawn,),) = sampler.sample(
-                    [Request(tuple(ids.tolist()), (0,))], Sampling(6, 0, prompter.stop_ids), seen
+                    [Request(tuple(ids.tolist()), (0,))], Sampling(12, 0, prompter.stop_ids), seen
                 )
                 right.append([drawn.stopped and prompter.decode(drawn.ids) == record["conversations"][1]["value"]])
             rates.append(pass_rate(right))

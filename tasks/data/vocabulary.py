@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-import fastokens
 import numpy as np
 
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
+from tokenloom.tasks.data.encoders import Encoder, encoder_of
 
 NO_CONTROL = -1
 
@@ -67,16 +67,15 @@ class Vocabulary:
         )
 
     @cached_property
-    def _encoder(self) -> fastokens.Tokenizer:
-        return fastokens.Tokenizer.from_json_str(self.definition.decode())
+    def _encoder(self) -> Encoder:
+        return encoder_of(self.definition)
 
     def encode(self, texts: list[str], then: Sequence[int] | None = None) -> Ragged:
         """Encode each text, and follow it with its control id in `then` unless that is NO_CONTROL."""
-        flat, offsets = self._encoder.encode_batch_flat(texts, split_special_tokens=True)
-        ids, bounds = np.frombuffer(flat, np.int32), np.frombuffer(offsets, np.int64)
+        encoded = self._encoder.encode(texts)
         if then is None:
-            return Ragged(ids, bounds)
-        controls = np.array(then, np.int32)
+            return encoded
+        ids, bounds, controls = encoded.values, encoded.bounds, np.array(then, np.int32)
         placed = controls != NO_CONTROL
         return Ragged(np.insert(ids, bounds[1:][placed], controls[placed]), bounds + bounds_of(placed))
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -71,12 +72,19 @@ def _texts(source: Source, unit: Unit) -> Iterator[str]:
 def load_tokenizer(location: str) -> bytes:
     """Read a tokenizer from a file, a folder or the Hub. Its own control tokens keep their ids, and ours are added."""
     try:
-        tokenizer = Tokenizer.from_str(json.dumps(json.loads(_fetch(location))))
+        return _with_controls(location, _fetch(location))
+    except RecipeError:
+        raise
     except Exception as error:  # `tokenizers` raises a bare Exception
         raise DataError(
             f"The tokenizer {location} cannot be loaded: {str(error).splitlines()[0].rstrip('.')}. "
             "Set mixture.tokenizer.load to a tokenizer.json, a folder that holds one, or a model on the Hub."
         ) from None
+
+
+@lru_cache(maxsize=2)
+def _with_controls(location: str, file: bytes) -> bytes:
+    tokenizer = Tokenizer.from_str(json.dumps(json.loads(file)))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
