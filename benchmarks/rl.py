@@ -45,8 +45,8 @@ def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
     from transformers import AutoTokenizer, StopStringCriteria, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from tokenloom.tasks.rewards import Rewards
     from tokenloom.tasks.rl.problems import batch_problems, pose
-    from tokenloom.tasks.rl.rewards import Rewards
     from tokenloom.tasks.train.start import stage_prompter
 
     block, prompter, ends = load_recipe(recipe).rl, stage_prompter(load_recipe(recipe), "rl"), []

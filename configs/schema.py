@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import field_validator, model_validator
 
 from tokenloom.configs.blocks import Block
+from tokenloom.configs.evaluate import LOADED, EvaluateBlock
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.training import ModelBlock, PretrainBlock
@@ -16,7 +17,8 @@ from tokenloom.configs.values import (
     Whole,
 )
 
-STAGES = ("mixture", "pretrain", "sft", "rl", "vlm", "vlm_sft")
+MODEL_STAGES = ("pretrain", "sft", "rl", "vlm", "vlm_sft")
+STAGES = ("mixture", *MODEL_STAGES, "evaluate")
 VISION_STAGES = ("vlm", "vlm_sft")
 
 
@@ -34,10 +36,30 @@ class Recipe(Block):
     rl: RlBlock | None = None
     vlm: VlmBlock | None = None
     vlm_sft: VlmSftBlock | None = None
+    evaluate: EvaluateBlock | None = None
 
     @property
     def stages(self) -> tuple[str, ...]:
-        return tuple(stage for stage in STAGES if getattr(self, stage))
+        """An inherited `evaluate` goes away with the last model that it could score."""
+        return tuple(stage for stage in STAGES if (self.scored_models if stage == "evaluate" else getattr(self, stage)))
+
+    @property
+    def model_stages(self) -> tuple[str, ...]:
+        """The stages that end in a model."""
+        return tuple(stage for stage in MODEL_STAGES if getattr(self, stage))
+
+    @property
+    def scored_models(self) -> tuple[str, ...]:
+        """What `evaluate` scores: `loaded`, this run's stages by their names, and others' as RUN/STAGE."""
+        if not self.evaluate:
+            return ()
+        models = self.evaluate.models or [*([LOADED] if self.model.load else []), *self.model_stages]
+        return tuple(dict.fromkeys(model.removeprefix(f"{self.name}/") for model in models))
+
+    @property
+    def measures_held_out(self) -> bool:
+        """Whether `evaluate` reads the mixture's held-out documents."""
+        return bool(self.evaluate and self.evaluate.held_out_bytes and self.mixture and self.mixture.holdout)
 
     @property
     def mixture_name(self) -> str:
@@ -53,8 +75,7 @@ class Recipe(Block):
 
     def adds_encoder(self, stage: str) -> bool:
         """Whether the stage gives a text model its vision encoder."""
-        start = self.start_of(stage)
-        return stage in VISION_STAGES and not (start and start[1] in VISION_STAGES)
+        return stage in VISION_STAGES and not ((start := self.start_of(stage)) and start[1] in VISION_STAGES)
 
     @model_validator(mode="before")
     @classmethod
@@ -73,11 +94,15 @@ class Recipe(Block):
 
     @model_validator(mode="after")
     def _stages_connect(self) -> Self:
+        if self.evaluate and not self.stages:
+            raise ValueError("gives `evaluate` no model to score. Add `model.load`, `evaluate.models` or a stage")
+        if LOADED in self.scored_models and not self.model.load:
+            raise ValueError(f"has `{LOADED}` in `evaluate.models`, but no `model.load`. Add that, or remove it")
         if not self.stages:
             raise ValueError(f"has no stage. Add one of {', '.join(STAGES)}")
         if self.pretrain and not self.mixture:
             raise ValueError("has `pretrain` but no `mixture` to train on. Add one")
-        for stage in (stage for stage in self.stages if stage != "mixture"):
+        for stage in self.model_stages:
             start = self.start_of(stage)
             if start is None and stage != "pretrain" and not self.model.load:
                 raise ValueError(

@@ -1,12 +1,12 @@
 """The parent flow, which triggers each unfinished stage as a subflow: in its own process, or on a work pool."""
 
-
 from typing import Any
 
 from prefect import Flow, get_run_logger
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.entry import is_deployed, recipe_flow
+from tokenloom.flows.evaluate import evaluate
 from tokenloom.flows.handover import run_deployed
 from tokenloom.flows.mixture import materialize
 from tokenloom.flows.rl import rl
@@ -22,6 +22,7 @@ STAGE_FLOWS: dict[str, Flow[..., Any]] = {
     "rl": rl,
     "vlm": vlm,
     "vlm_sft": vlm_sft,
+    "evaluate": evaluate,
 }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,10 @@ class RunFolder(StageFolder):
         return cls(store, f"runs/{run}/{stage}")
 
     @property
+    def run(self) -> str:
+        return self.folder.split("/")[1]
+
+    @property
     def stage(self) -> str:
         return self.folder.rpartition("/")[2]
 
@@ -79,8 +83,17 @@ class RunFolder(StageFolder):
         files = self.finished_model().files
         return {name: self.store.read_checked(self.key(f"model/{name}"), files[name]) for name in names}
 
-    def write_model(self, standing: Standing, files: Mapping[str, bytes]) -> None:
-        self._write_snapshot(self.marker, standing, files)
+    def write_model(
+        self, standing: Standing, files: Mapping[str, bytes], card: Callable[["RunFolder", Snapshot], str] | None = None
+    ) -> None:
+        model = self._write_files(self.marker, standing, files)
+        if card:
+            self.write_card(card(self, model))
+        write_record(self.store, self.marker, model)
+
+    def write_card(self, card: str) -> None:
+        """The marker does not list it, since scores are added to it later."""
+        self.store.write(self.key("model/README.md"), card.encode())
 
     def checkpoint_key(self, step: int, name: str = "checkpoint.json") -> str:
         return self.key(f"checkpoints/step-{step:08d}/{name}")
@@ -124,7 +137,8 @@ class RunFolder(StageFolder):
 
     def write_checkpoint(self, standing: Standing, files: Files, keep: int, keep_every: int | None = None) -> None:
         """Add a checkpoint. Only then drop all but the newest `keep` and each `keep_every`th, and any half-written."""
-        self._write_snapshot(self.checkpoint_key(standing.step), standing, files)
+        marker = self.checkpoint_key(standing.step)
+        write_record(self.store, marker, self._write_files(marker, standing, files))
         whole, keys = self.checkpoint_steps(), self.store.keys(self.key("checkpoints"))
         kept = {*whole[-keep:], *(step for step in whole if keep_every and step % keep_every == 0)}
         for step in sorted({int(found[1]) for key in keys if (found := re.match(r"step-(\d+)/", key))} - kept):
@@ -142,14 +156,15 @@ class RunFolder(StageFolder):
         write_record(self.store, self.checkpoint_key(step), Snapshot(snapshot.standing, kept))
         self.store.delete(self.checkpoint_key(step, name))
 
-    def _write_snapshot(self, marker: str, standing: Standing, files: Files) -> None:
+    def _write_files(self, marker: str, standing: Standing, files: Files) -> Snapshot:
+        """All of a snapshot but its marker."""
         self.store.delete(marker)
         folder = marker.rpartition("/")[0]
         stamps = {}
         for name, data in files.items():
             key = f"{folder}/{name}"
             stamps[name] = self.store.write(key, data) if isinstance(data, bytes) else self.store.write_parts(key, data)
-        write_record(self.store, marker, Snapshot(standing, stamps))
+        return Snapshot(standing, stamps)
 
 
 @dataclass(frozen=True)

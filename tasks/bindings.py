@@ -79,6 +79,8 @@ def _renaming(recipe: Recipe, stage: str) -> str:
         if recipe.mixture and not recipe.mixture.name:
             return "give the recipe another `name`"
         return "give `mixture.name` another name" + (", and the recipe another `name`" if recipe.pretrain else "")
+    if stage == "evaluate":
+        return "go back to those settings"
     keep = []
     if start := recipe.start_of(stage):
         keep.append(f"`{stage}.from: {'/'.join(start)}`")
@@ -93,6 +95,8 @@ def _inputs(recipe: Recipe, stage: str) -> Iterator[tuple[str, _Named]]:
     block = getattr(recipe, stage)
     if stage == "mixture":
         yield from _mixture_inputs(block)
+        return
+    if stage == "evaluate":  # it scores a changed model or set anew
         return
     if isinstance(start := start_of(recipe, stage), Pretrained):
         location, is_done = "@".join(filter(None, astuple(start))), bool(run_folder(recipe, stage).model())

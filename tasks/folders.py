@@ -1,6 +1,7 @@
 """Where a recipe's stages lie in its store."""
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.storage.evaluations import EvaluationFolder
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.stages import StageFolder
@@ -15,5 +16,11 @@ def run_folder(recipe: Recipe, stage: str) -> RunFolder:
     return RunFolder.at(Store(recipe.store), recipe.name, stage)
 
 
+def evaluation_folder(recipe: Recipe) -> EvaluationFolder:
+    return EvaluationFolder.at(Store(recipe.store), recipe.name)
+
+
 def stage_folder(recipe: Recipe, stage: str) -> StageFolder:
+    if stage == "evaluate":
+        return evaluation_folder(recipe)
     return mixture_folder(recipe) if stage == "mixture" else run_folder(recipe, stage)

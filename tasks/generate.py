@@ -40,7 +40,7 @@ def generate_text(
     The two branches end in different models. Without images, the text branch's is taken if there is one.
     """
     with Store(recipe.store).explained("read"):
-        finished = [each for each in recipe.stages if each != "mixture" and run_folder(recipe, each).model()]
+        finished = [each for each in recipe.model_stages if run_folder(recipe, each).model()]
     if not finished or (stage and stage not in finished):
         raise RecipeError(
             f"{recipe.name} has no finished {f'{stage} ' if stage else ''}model in {recipe.store}. "

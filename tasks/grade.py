@@ -16,7 +16,7 @@ from tokenloom.tasks.data.fields import required
 from tokenloom.tasks.data.files import backend_of, is_local
 from tokenloom.tasks.data.problems import Problem, RlMode, name_of
 from tokenloom.tasks.data.programs import unfenced
-from tokenloom.tasks.rl.rewards import Reward, Rewards
+from tokenloom.tasks.rewards import Reward, Rewards
 from tokenloom.tasks.sandbox.grader import check_isolation
 
 _AT_ONCE = 256

@@ -6,6 +6,7 @@ from tokenloom.configs.errors import RecipeError, blaming
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.store import Store
 from tokenloom.tasks.bindings import check_binding
+from tokenloom.tasks.evaluate.readiness import check_evaluation
 from tokenloom.tasks.folders import mixture_folder
 from tokenloom.tasks.mixture.ngrams import Ngrams
 from tokenloom.tasks.mixture.plan import shard_count
@@ -20,6 +21,8 @@ def preflight(
 ) -> list[str]:
     """Check the recipe against its data, its store and this machine. Returns the stages that have work to do."""
     for stage in [*stages, *([restart] if restart else [])]:
+        if stage == "evaluate" and recipe.evaluate and not recipe.scored_models:
+            raise RecipeError("The recipe has no model to score. Add `pretrain`, `model.load` or `evaluate.models`.")
         if stage not in recipe.stages:
             raise RecipeError(f"The recipe has no stage `{stage}`. Add it, or name one of {', '.join(recipe.stages)}.")
     _check_shards(recipe, shards)
@@ -33,6 +36,8 @@ def preflight(
         for stage in pending:
             if stage == "mixture":
                 _check_mixture(recipe, frozen=stage not in anew and mixture_folder(recipe).file_lists() is not None)
+            elif stage == "evaluate":
+                check_evaluation(recipe, pending)
             else:
                 check_training(recipe, stage, pending, stage in anew)
     if pending:

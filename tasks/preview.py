@@ -57,11 +57,13 @@ class Preview:
 def preview(recipe: Recipe, stage: str) -> Preview:
     if stage not in recipe.stages:
         raise RecipeError(f"The recipe has no stage `{stage}`. Name one of {', '.join(recipe.stages)}.")
+    if stage == "evaluate":
+        raise RecipeError("evaluate trains on nothing. Its prompts are stored with its samples. Name another stage.")
     if recipe.mixture and stage in ("mixture", "pretrain"):
         vocabulary = _mixture_vocabulary(recipe)
         rows = _rows(mixture_folder(recipe), recipe.mixture, vocabulary)
         return Preview(Example.of(label, vocabulary, ids, np.arange(len(ids)) > 0) for label, ids in rows)
-    pending = [each for each in recipe.stages if each != "mixture" and not run_folder(recipe, each).model()]
+    pending = [each for each in recipe.model_stages if not run_folder(recipe, each).model()]
     prompter = _prompter(recipe, stage, pending)
     if recipe.rl and stage == "rl":
         problems = pose(recipe.rl, prompter, shape_of(recipe, stage, pending=pending).context, recipe.seed)

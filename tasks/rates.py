@@ -1,4 +1,4 @@
-"""A pass rate with its interval."""
+"""Pass rates with their intervals."""
 
 import math
 import statistics
@@ -20,15 +20,31 @@ class Rate(NamedTuple):
 
 
 def pass_rate(problems: Sequence[Sequence[bool]]) -> Rate:
-    """From each problem's verdicts. The interval is Wilson's.
+    """From each problem's verdicts."""
+    return _rate([statistics.fmean(each) for each in problems], [1] * len(problems), sum(map(len, problems)))
 
-    A problem's samples tend to agree, so they count only as so many independent ones as would vary as much.
+
+def pass_at(k: int, samples: int, passed: Sequence[int]) -> Rate:
+    """The chance that one of k samples passes, without bias, from how many of each problem's `samples` passed."""
+    chances = [1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed]
+    return _rate(chances, [1] * len(passed), len(passed) * samples / k)
+
+
+def pooled_rate(passed: Sequence[int], tries: Sequence[int]) -> Rate:
+    """The share of all tries that passed, where each problem has a number of its own."""
+    return _rate([part / whole for part, whole in zip(passed, tries, strict=True)], tries, sum(tries))
+
+
+def _rate(rates: Sequence[float], weights: Sequence[int], tries: float) -> Rate:
+    """From each problem's rate. The interval is Wilson's.
+
+    A problem's tries tend to agree, so they count only as so many independent ones as would vary as much.
     """
-    rates = [statistics.fmean(each) for each in problems]
-    rate, count = statistics.fmean(rates), float(len(rates))
+    rate, count = statistics.fmean(rates, weights), float(len(rates))
     if count > 1 and 0 < rate < 1:
-        spread, samples = statistics.variance(rates), sum(map(len, problems))
-        count = max(count, min(samples, count * rate * (1 - rate) / spread)) if spread else samples
+        squares = sum((weight * (each - rate)) ** 2 for each, weight in zip(rates, weights, strict=True))
+        variance = squares / sum(weights) ** 2 * count / (count - 1)
+        count = max(count, min(tries, rate * (1 - rate) / variance)) if variance else tries
     centre, half = rate + _Z**2 / (2 * count), _Z * math.sqrt(rate * (1 - rate) / count + (_Z / (2 * count)) ** 2)
     scale = 1 + _Z**2 / count
     return Rate(rate, max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale))

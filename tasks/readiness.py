@@ -1,7 +1,7 @@
 """Whether a training stage can start: its model, its records, its device and its reward."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 from tokenloom.configs.errors import DataError, RecipeError, blaming
@@ -17,7 +17,7 @@ from tokenloom.tasks.data.mixing import epoch_sizes
 from tokenloom.tasks.folders import mixture_folder, run_folder
 from tokenloom.tasks.model.sources import Pretrained, read_shape
 from tokenloom.tasks.processes import Child
-from tokenloom.tasks.rl.reward_function import check_reward_function
+from tokenloom.tasks.reward_function import check_reward_function
 from tokenloom.tasks.sandbox.grader import check_isolation
 from tokenloom.tasks.stages import is_done
 from tokenloom.tasks.train.start import (
@@ -56,6 +56,11 @@ def _check_devices(block: SupervisedBlock | RlBlock) -> None:
         wanted = {(each.device or block.device, each.ranks) for each in (block.sampler, block.trainer)}
     else:
         wanted = {(block.device, block.ranks or 1)}
+    check_devices(wanted)
+
+
+def check_devices(wanted: Iterable[tuple[str, int]]) -> None:
+    """Each is a device, and the ranks that begin at it."""
     if gpus := sorted((device, ranks) for device, ranks in wanted if device.startswith("cuda")):
         with Child("device check", "tokenloom.tasks.model.devices") as child:
             for device, ranks in gpus:

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import Recipe
+from tokenloom.storage.evaluations import EvaluationFolder
 from tokenloom.storage.locks import lock
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.bindings import bind
+from tokenloom.tasks.evaluate.inputs import is_current
 from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
 
 
@@ -18,6 +20,9 @@ def is_done(recipe: Recipe, stage: str) -> bool:
         folder = mixture_folder(recipe)
         manifest = folder.manifest()
         return manifest is not None and folder.built_shards() >= set(range(len(manifest.shards)))
+    if stage == "evaluate":
+        own = [each for each in recipe.scored_models if each in recipe.stages]
+        return all(is_done(recipe, each) for each in own) and is_current(recipe)
     model = run_folder(recipe, stage).model()
     return model is not None and (stage != "rl" or recipe.rl is None or model.standing.step == recipe.rl.batches)
 
@@ -40,23 +45,33 @@ def attempt(recipe: Recipe, stage: str) -> Iterator[None]:
 
 
 def _note_failure(folder: StageFolder, error: Exception) -> None:
-    if isinstance(error, RecipeError) and isinstance(folder, RunFolder) and not _has_trained(folder):
+    if isinstance(error, RecipeError) and _is_unused(folder):
         folder.unbind()  # the remedy changes the recipe, and must not be refused as other settings
     elif folder.binding():
         folder.record_failure(str(error))
 
 
-def _has_trained(folder: RunFolder) -> bool:
-    return bool(folder.checkpoint_steps() or folder.model() or folder.store.keys(folder.key("batches")))
+def _is_unused(folder: StageFolder) -> bool:
+    """Whether nothing has been trained or scored in it."""
+    if isinstance(folder, RunFolder):
+        return not (folder.checkpoint_steps() or folder.model() or folder.store.keys(folder.key("batches")))
+    return isinstance(folder, EvaluationFolder) and not folder.has_results()
 
 
 def dependants(recipe: Recipe, stage: str) -> list[str]:
     """The stage, and the recipe's later stages that build on it."""
     found = [stage]
     for later in recipe.stages[recipe.stages.index(stage) + 1 :]:
-        if (later == "pretrain" and "mixture" in found) or recipe.start_of(later) in [(recipe.name, s) for s in found]:
+        if set(_builds_on(recipe, later)) & set(found):
             found.append(later)
     return found
+
+
+def _builds_on(recipe: Recipe, stage: str) -> list[str]:
+    if stage == "evaluate":
+        return [*recipe.scored_models, *["mixture"] * recipe.measures_held_out]
+    start = recipe.start_of(stage)
+    return [*([start[1]] if start and start[0] == recipe.name else []), *["mixture"] * (stage == "pretrain")]
 
 
 def restart(recipe: Recipe, stage: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Literal
 from tokenloom.configs.errors import ChangedError, RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.tasks.bindings import check_binding
-from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
+from tokenloom.tasks.folders import evaluation_folder, mixture_folder, run_folder, stage_folder
 from tokenloom.tasks.mixture.plan import shard_count
 from tokenloom.tasks.stages import is_done
 
@@ -44,6 +44,9 @@ def _progress(recipe: Recipe, stage: str) -> tuple[str, list[int]]:
         count = shard_count(mixture.quotas, mixture.seq_len, mixture.shard_rows)
         missing = sorted(set(range(count)) - mixture_folder(recipe).built_shards())
         return f"{count - len(missing):,} of {count:,} shards", missing
+    if stage == "evaluate":
+        count, stored = len(recipe.scored_models), len(evaluation_folder(recipe).finished_results())
+        return f"{count:,} model{'s' * (count != 1)}, {stored:,} result{'s' * (stored != 1)} stored", []
     folder = run_folder(recipe, stage)
     step = max(folder.newest_step(), model.standing.step if (model := folder.model()) else 0)
     return f"{step:,} of {recipe.rl.batches:,} batches" if stage == "rl" and recipe.rl else f"{step:,} steps", []

@@ -9,13 +9,14 @@ import numpy as np
 from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.batches import BatchFolder
+from tokenloom.storage.evaluations import EvaluationFolder
 from tokenloom.storage.examples import read_part, read_prepared
 from tokenloom.storage.mixtures import MixtureFolder, Plan, Shard
 from tokenloom.storage.pieces import check_piece
 from tokenloom.storage.records import read_table
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.store import Stamp, Store
-from tokenloom.tasks.folders import mixture_folder, run_folder
+from tokenloom.tasks.folders import evaluation_folder, mixture_folder, run_folder
 from tokenloom.tasks.mixture.plan import place_shard
 from tokenloom.tasks.progress import progress
 
@@ -28,15 +29,10 @@ class Check:
 
 def verify(recipe: Recipe, arguments: str = "RECIPE") -> tuple[int, list[str]]:
     """How many objects were checked, and a line with its remedy for each damaged one."""
-    checks = [
-        check
-        for stage in recipe.stages
-        for check in (
-            _mixture_checks(mixture_folder(recipe), arguments)
-            if stage == "mixture"
-            else _run_checks(run_folder(recipe, stage), f"tokenloom run {arguments} --restart {stage}")
-        )
-    ]
+    checks = list(_mixture_checks(mixture_folder(recipe), arguments)) if recipe.mixture else []
+    for stage in recipe.model_stages:
+        checks += _run_checks(run_folder(recipe, stage), f"tokenloom run {arguments} --restart {stage}")
+    checks += _evaluation_checks(evaluation_folder(recipe), arguments)
     damage = []
     with progress("verify", len(checks), "objects") as bar:
         for check in checks:
@@ -100,6 +96,12 @@ def _run_checks(folder: RunFolder, restart: str) -> Iterator[Check]:
         yield from (Check(partial(read_part, folder, part)) for part in prepared.parts)
     for key in BatchFolder.table_keys(folder):
         yield Check(partial(read_table, store, key), f"Restore it, or run: {restart}")
+
+
+def _evaluation_checks(folder: EvaluationFolder, arguments: str) -> Iterator[Check]:
+    for each in folder.finished_results():
+        locations = " and ".join(map(folder.store.location, (each.folder, folder.marker)))
+        yield Check(each.answers, f"Delete {locations}, and run: tokenloom evaluate {arguments}")
 
 
 def _file_checks(store: Store, prefix: str, files: Mapping[str, Stamp], remedy: str) -> Iterator[Check]:

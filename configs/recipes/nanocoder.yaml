@@ -28,3 +28,8 @@ pretrain:
   learning_rate: 6.0e-4
   keep_every: 15000  # 45,000 is just before the decay, and so the one to branch from
   checkpoint_every: 1000
+
+evaluate:
+  sets:  # the default ones, named here so that one of them can be changed or removed
+    humaneval: {hub: openai/openai_humaneval}
+    mbpp: {hub: google-research-datasets/mbpp, config: full, task_ids: [11, 510]}

@@ -54,3 +54,13 @@ rl:
   learning_rate: 2.0e-4
   holdout: 0.15
   patience: 16
+
+evaluate:
+  sets:  # RL trains on most of these, so its score here is no test of anything new
+    toy: {files: "quickstart://problems.jsonl"}
+  prompts: rl
+  max_problems: 24
+  samples: 4
+  k: [1, 4]
+  max_new_tokens: 24
+  held_out_bytes: 10K

@@ -20,9 +20,9 @@ from tokenloom.tasks.model.decoder import Decoder, Linear
 from tokenloom.tasks.model.shape import Shape
 from tokenloom.tasks.model.sight import FEATURE_LAYER, Sight
 from tokenloom.tasks.model.sources import WEIGHTS, ModelSource, read_shape
-from tokenloom.tasks.model.weights import decoder_of, read_weights
+from tokenloom.tasks.model.weights import DECODER, decoder_of, read_weights, within
 
-_ENCODER, _PROJECTOR, _DECODER = "vision_tower.", "multi_modal_projector.", "language_model."
+_ENCODER, _PROJECTOR = "vision_tower.", "multi_modal_projector."
 
 
 class VisionDecoder(Decoder):
@@ -76,10 +76,10 @@ class VisionDecoder(Decoder):
         """The encoder's are those that `transformers` saves, which outlast changes to its modules' names."""
         ours = {name: each for name, each in weights.items() if not name.startswith((_ENCODER, _PROJECTOR))}
         with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder, _quietly():
-            self.vision_tower.save_pretrained(folder, state_dict=_within(_ENCODER, weights))
+            self.vision_tower.save_pretrained(folder, state_dict=within(_ENCODER, weights))
             encoder = safetensors.torch.load((Path(folder) / WEIGHTS).read_bytes())
         return {
-            **{_DECODER + name: each for name, each in super().file_names(ours).items()},
+            **{DECODER + name: each for name, each in super().file_names(ours).items()},
             **{_ENCODER + name: each for name, each in encoder.items()},
             **{name: each for name, each in weights.items() if name.startswith(_PROJECTOR)},
         }
@@ -100,9 +100,9 @@ def add_encoder(decoder: Decoder, folder: Path, sight: Sight, seed: int) -> Visi
 def read_vision_decoder(source: ModelSource, sight: Sight, shape: Shape | None = None) -> VisionDecoder:
     """The model of a vision stage, in fp32 on the CPU."""
     weights = read_weights(source)
-    decoder = decoder_of(_within(_DECODER, weights), read_shape(source), shape)
-    model = VisionDecoder(decoder, _encoder(sight, None, state_dict=_within(_ENCODER, weights)), sight)
-    model.multi_modal_projector.load_state_dict(_within(_PROJECTOR, weights))
+    decoder = decoder_of(within(DECODER, weights), read_shape(source), shape)
+    model = VisionDecoder(decoder, _encoder(sight, None, state_dict=within(_ENCODER, weights)), sight)
+    model.multi_modal_projector.load_state_dict(within(_PROJECTOR, weights))
     return model
 
 
@@ -124,10 +124,6 @@ def _encoder(sight: Sight, folder: Path | None, **more: Any) -> Any:
     for weight in encoder.parameters():  # as a decoder's are, so that none lies unaligned within a file
         weight.data = weight.data.clone()
     return encoder
-
-
-def _within(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
 
 
 @contextmanager

@@ -13,6 +13,9 @@ from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.shape import Shape
 from tokenloom.tasks.model.sources import ModelSource, read_shape, weight_files
 
+DECODER = "language_model."
+"""What comes before the names of the decoder's weights in a vision stage's model."""
+
 
 def dump_weights(model: Decoder, weights: Mapping[str, Tensor] | None = None) -> bytes:
     """The model's own weights, or a copy of them that was taken before."""
@@ -49,8 +52,13 @@ def read_weights(source: ModelSource) -> dict[str, Tensor]:
 
 
 def read_decoder(source: ModelSource, shape: Shape | None = None) -> Decoder:
-    """The source's model, in fp32 on the CPU. `shape` may give it a longer context or more tokens."""
-    return decoder_of(read_weights(source), read_shape(source), shape)
+    """The source's decoder, in fp32 on the CPU. `shape` may give it a longer context or more tokens."""
+    weights = read_weights(source)
+    return decoder_of(within(DECODER, weights) or weights, read_shape(source), shape)
+
+
+def within(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): each for name, each in weights.items() if name.startswith(prefix)}
 
 
 def decoder_of(weights: Mapping[str, Tensor], stored: Shape, shape: Shape | None) -> Decoder:

@@ -1,12 +1,12 @@
 """What a running RL stage shows: a progress bar, and a report of pictures, figures and samples now and then."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tokenloom.storage.batches import Update
+from tokenloom.tasks.markdown import fenced
 from tokenloom.tasks.progress import Pace, console, progress
 from tokenloom.tasks.rl.audit import Group, groups_behind
 from tokenloom.tasks.rl.plots import TITLES, figures_of, plot_curves, plot_timeline
@@ -14,7 +14,6 @@ from tokenloom.tasks.rl.session import Session
 from tokenloom.tasks.rl.timeline import STAGES
 
 _GROUPS_SHOWN = 3
-_CHARACTERS_SHOWN = 4000
 
 
 @dataclass(frozen=True)
@@ -90,17 +89,10 @@ def samples_page(groups: Sequence[Group]) -> str:
     parts = []
     for group in sorted(groups, key=lambda group: not any(each.advantage for each in group.members))[:_GROUPS_SHOWN]:
         ranked = sorted(group.members, key=lambda each: each.trajectory.reward or 0.0)
-        parts += [f"### Group {group.group_id}", _fenced(f"Problem {group.problem}\n\n{group.prompt}")]
+        parts += [f"### Group {group.group_id}", fenced(f"Problem {group.problem}\n\n{group.prompt}")]
         for label, member in (("Best", ranked[-1]), ("Worst", ranked[0])):
             parts += [
                 f"{label}, with reward {member.trajectory.reward or 0:.3g}:",
-                _fenced(f"[{member.reason}]\n{member.trajectory.text}"),
+                fenced(f"[{member.reason}]\n{member.trajectory.text}"),
             ]
     return "\n\n".join(parts)
-
-
-def _fenced(text: str) -> str:
-    """A fence longer than any in the text, so that none of it is read as Markdown or HTML."""
-    shown = text[:_CHARACTERS_SHOWN].replace("\0", "\ufffd")
-    fence = "`" * (1 + max(map(len, re.findall("`+", f"`` {shown}"))))
-    return f"{fence}text\n{shown}\n{fence}"

@@ -13,9 +13,9 @@ from tokenloom.tasks.crew import Crew
 from tokenloom.tasks.draws import seed_of
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
 from tokenloom.tasks.processes import cores
+from tokenloom.tasks.rewards import Rewards
 from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.problems import OVERLONG, Posed, pose
-from tokenloom.tasks.rl.rewards import Rewards
 from tokenloom.tasks.train.prepare import learning_of
 from tokenloom.tasks.train.start import stage_prompter
 

@@ -11,6 +11,7 @@ import torch
 from tokenloom.configs.errors import DamagedError, TokenloomError
 from tokenloom.storage.batches import BatchFolder, Trajectory, Update
 from tokenloom.storage.runs import Measurement, Standing
+from tokenloom.tasks.cards import model_card
 from tokenloom.tasks.crew import Seat
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.model.decoder import Decoder
@@ -125,7 +126,7 @@ class TrainerRank:
     def export(self, held_out: Sequence[Measurement]) -> None:
         if self.learner.ranks.first:
             files = self._job.learning.files | {WEIGHTS: dump_weights(self.learner.model)}
-            self._folder.write_model(replace(self._standing, held_out=tuple(held_out)), files)
+            self._folder.write_model(replace(self._standing, held_out=tuple(held_out)), files, model_card)
 
     def _out_of_patience(self) -> str:
         standing = self._standing

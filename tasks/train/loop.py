@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.storage.metrics import Metrics, drop_metrics_after
 from tokenloom.storage.runs import Measurement, Standing
+from tokenloom.tasks.cards import model_card
 from tokenloom.tasks.model.devices import peak_tflops
 from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights
@@ -102,9 +103,11 @@ class _Run:
             )
         model = self._engine.model
         weights = copy_whole(model.named_parameters(), self._ranks)
-        self._ranks.on_first(
-            lambda: learning.folder.write_model(standing, learning.files | {WEIGHTS: dump_weights(model, weights)})
-        )
+
+        def export() -> None:
+            learning.folder.write_model(standing, learning.files | {WEIGHTS: dump_weights(model, weights)}, model_card)
+
+        self._ranks.on_first(export)
 
     def _settle(self, launched: _Launched, newest: bool) -> Metrics:
         """Count a step in. If it is the `newest`, the weights are still those that it made."""

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 from datetime import datetime
+from pathlib import Path
 
 import httpx
 import pytest
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tokenloom import load_recipe
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.tasks.data.tokenizer_files import read_prompter
-from tokenloom.tasks.folders import mixture_folder, run_folder
+from tokenloom.tasks.folders import evaluation_folder, mixture_folder, run_folder
 from tokenloom.tasks.model.weights import read_decoder
 
 REQUEST = "Write f(x) to return x plus 7."
@@ -63,6 +64,7 @@ def test_the_summary_gives_the_figures_and_owns_up_to_the_toys(home):
     for words in (
         "held-out loss",
         "held-out pass rate",
+        "toy pass@4",
         "toy",
         "planted bug",
         "runs/quickstart/rl/model",
@@ -82,6 +84,14 @@ def test_each_stage_learns(recipe):
     assert sft[-1].values["answers"] < 0.3
     assert 0.2 < rl[0].values["pass rate"] < 0.65
     assert rl[-1].values["pass rate"] > rl[0].values["pass rate"] + 0.15
+
+
+def test_the_evaluation_shows_each_stage_passing_more_and_every_card_has_its_scores(recipe):
+    models = evaluation_folder(recipe).evaluation().models
+    pretrain, sft, rl = ({score.name: score for score in model.scores}["toy pass@1"] for model in models)
+    assert pretrain.value == 0 < sft.value < rl.value
+    for stage, score in zip(recipe.model_stages, (pretrain, sft, rl), strict=True):
+        assert f"| {score} |" in Path(run_folder(recipe, stage).location, "model/README.md").read_text()
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "sft", "rl"])
@@ -123,7 +133,7 @@ def test_a_second_run_writes_nothing_and_imports_neither_torch_nor_prefect(home)
 
 def test_status_and_verify_find_all_done_and_sound(home):
     status = json.loads(cli("status", "quickstart", "--json", cwd=home))
-    assert ([stage["state"] for stage in status["stages"].values()], status["next"]) == (["done"] * 4, None)
+    assert ([stage["state"] for stage in status["stages"].values()], status["next"]) == (["done"] * 5, None)
     assert "objects are sound" in cli("verify", "quickstart", cwd=home)
 
 

@@ -10,7 +10,7 @@ from tokenloom.configs.rewards import RewardBlock, SandboxBlock
 from tokenloom.tasks.bindings import binding_of, compare_binding
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.readiness import check_training
-from tokenloom.tasks.rl.rewards import Reward, Rewards
+from tokenloom.tasks.rewards import Reward, Rewards
 from tokenloom.tasks.sandbox import grader
 from tokenloom.tasks.sandbox.suite import Suite
 

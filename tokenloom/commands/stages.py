@@ -67,3 +67,9 @@ def vlm(recipe: RecipeName, overrides: Overrides = None) -> None:
 def vlm_sft(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Fine-tune on conversations with images."""
     work(recipe, overrides, "vlm_sft")
+
+
+@command()
+def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Score the recipe's models on HumanEval, MBPP and held-out text, and write their cards."""
+    work(recipe, [*(overrides or ()), "evaluate={}"], "evaluate")  # so a recipe without the block gets its defaults

@@ -3,6 +3,7 @@
 from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.tuning import SftBlock
+from tokenloom.reports.evaluate import print_evaluation_plan
 from tokenloom.reports.text import TITLES, print_table, size_text
 from tokenloom.tasks.mixture.plan import row_counts, shard_count
 from tokenloom.tasks.train.start import encoder_of, shape_of
@@ -38,7 +39,7 @@ def print_plan(recipe: Recipe) -> None:
                 print(f"  {parameters:,} parameters" + ("" if trained else ", and embeddings for the loaded tokenizer"))
                 size, model = size_text(parameters * _CHECKPOINT_BYTES_PER_PARAMETER), size_text(parameters * 4)
                 print(f"  Storage: {pretrain.keep_checkpoints} checkpoints of up to {size}, and a model of {model}")
-    for stage in recipe.stages:
+    for stage in recipe.model_stages:
         if isinstance(block := getattr(recipe, stage), SftBlock):
             print(f"\n{TITLES[stage]}\n  {block.epochs:,} epochs, in steps of {block.batch_rows:,} packed rows")
         elif isinstance(block, RlBlock):
@@ -46,3 +47,5 @@ def print_plan(recipe: Recipe) -> None:
             print(f"\nRL\n  {sizes}, lag up to {block.max_lag}")
         if encoder := encoder_of(recipe, stage):
             print(f"  Adds the vision encoder {encoder.location}")
+    if "evaluate" in recipe.stages:
+        print_evaluation_plan(recipe)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tokenloom.configs.schema import VISION_STAGES, Recipe
+from tokenloom.reports.evaluate import print_evaluation
 from tokenloom.reports.mixture import print_mixture
 from tokenloom.reports.text import program
 from tokenloom.reports.training import print_training
@@ -12,13 +13,15 @@ from tokenloom.tasks.folders import run_folder
 
 
 def print_summary(recipe: Recipe, stages: Sequence[str], arguments: str) -> None:
-    model = None
+    model = last = None
     for stage in stages:
         if stage == "mixture":
             print_mixture(recipe)
+        elif stage == "evaluate":
+            print_evaluation(recipe)
         else:
             print_training(recipe, stage)
-            model = f"{Store(recipe.store).location(run_folder(recipe, stage).key('model'))}"
+            model, last = Store(recipe.store).location(run_folder(recipe, stage).key("model")), stage
     toys = any(
         pattern.startswith(f"{PROTOCOL}://")
         for block in (recipe.sft, recipe.rl)
@@ -31,7 +34,7 @@ def print_summary(recipe: Recipe, stages: Sequence[str], arguments: str) -> None
         )
     print()
     if model:
-        prompt = '"Write f(x) to return x plus 7."' if toys and stages[-1] != "pretrain" else "PROMPT"
-        prompt = '"Describe the image." --image FILE' if stages[-1] in VISION_STAGES else prompt
+        prompt = '"Write f(x) to return x plus 7."' if toys and last != "pretrain" else "PROMPT"
+        prompt = '"Describe the image." --image FILE' if last in VISION_STAGES else prompt
         print(f"Model:       {model}\nTry it:      {program()} generate {arguments} {prompt}")
     print(f"Prefect UI:  {program()} ui")

@@ -14,7 +14,7 @@ from tokenloom.tasks.data.numbers import final_number
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.data.programs import program_of
 from tokenloom.tasks.processes import cores
-from tokenloom.tasks.rl.reward_function import RewardProcess, UserReward
+from tokenloom.tasks.reward_function import RewardProcess, UserReward
 from tokenloom.tasks.sandbox.grader import GraderFault, Limits, Sandbox
 from tokenloom.tasks.sandbox.judge import PASSED, WRONG
 

@@ -1,0 +1,19 @@
+"""The evaluation's flow."""
+
+from tokenloom.configs.schema import Recipe
+from tokenloom.flows.entry import recipe_flow
+from tokenloom.flows.runners import Threads
+from tokenloom.tasks.evaluate import tasks
+from tokenloom.tasks.evaluate.session import Session
+from tokenloom.tasks.stages import attempt
+
+
+@recipe_flow("evaluate", Threads())
+def evaluate(recipe: Recipe) -> None:
+    """Measure what each model still lacks, and write the report and the model cards."""
+    with attempt(recipe, "evaluate"), Session(recipe) as session:
+        for name, model in session.models.items():
+            with model:  # one at a time has the device
+                for measurement in session.pending(name):
+                    tasks.measure.submit(session, name, measurement).result()
+        tasks.report.submit(session).result()

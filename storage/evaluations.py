@@ -1,0 +1,174 @@
+"""A run's evaluation in the store: each model's results with their samples, and the scores that sum them up."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import pyarrow as pa
+
+from tokenloom.configs.errors import DamagedError
+from tokenloom.storage.arrays import IDS
+from tokenloom.storage.records import read_record, read_table, write_record, write_table
+from tokenloom.storage.stages import Input, StageFolder
+from tokenloom.storage.store import Stamp, Store
+
+_ANSWERS = pa.schema(
+    {
+        "task_id": pa.string(),
+        "sample": pa.int32(),
+        "prompt": pa.string(),
+        "completion": pa.string(),
+        "ids": IDS,
+        "finish": pa.string(),
+        "passed": pa.bool_(),
+        "reason": pa.string(),
+    }
+)
+_RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A graded sample. In infilling, `sample` is the number of the solution's line that was left out, from 0."""
+
+    task_id: str
+    sample: int
+    prompt: str
+    completion: str
+    ids: Sequence[int]
+    finish: str
+    """`stop`, `length`, or `no room` if the prompt alone fills the context."""
+    passed: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Result:
+    """One measurement of one model. `tries`, `passed` and `exact` have a count for each problem."""
+
+    tries: tuple[int, ...] = ()
+    passed: tuple[int, ...] = ()
+    exact: tuple[int, ...] = ()
+    finishes: dict[str, int] = field(default_factory=dict)
+    bits_per_byte: dict[str, float] = field(default_factory=dict)
+    prompts: str = ""
+    """How the problems were posed, in words."""
+    samples: Stamp | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """A rate has a 95% interval."""
+
+    name: str
+    value: float
+    interval: tuple[float, float] | None = None
+
+    def __str__(self) -> str:
+        if not self.interval:
+            return f"{self.value:.3f}"
+        return f"{self.value:.1%} ({self.interval[0]:.1%} to {self.interval[1]:.1%})"
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    name: str
+    digest: str
+    scores: tuple[Score, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    """Of samples that had no fair chance."""
+    results: dict[str, str]
+    """The folder of each measurement, below the stage's."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The stage's marker. It stands for as long as the recipe's models and sets are its `inputs`."""
+
+    inputs: dict[str, Input]
+    ks: tuple[int, ...]
+    method: str
+    models: tuple[ModelScores, ...]
+
+    def rows(self) -> list[list[str]]:
+        """A header, and then each score of every model."""
+        shown = [{score.name: str(score) for score in model.scores} for model in self.models]
+        names = dict.fromkeys(name for each in sorted(shown, key=len, reverse=True) for name in each)
+        header = ["", *(model.name for model in self.models)]
+        return [header, *([name, *(each.get(name, "") for each in shown)] for name in names)]
+
+
+@dataclass(frozen=True)
+class ResultFolder:
+    """Its name has a digest of the model and of the data, so nothing in it is ever out of date."""
+
+    store: Store
+    folder: str
+
+    @property
+    def samples_key(self) -> str:
+        return f"{self.folder}/samples.parquet"
+
+    def result(self) -> Result | None:
+        return read_record(self.store, f"{self.folder}/{_RESULT}", Result)
+
+    def answers(self) -> list[Answer]:
+        """Those of the finished measurement, if it has any."""
+        result = self.result()
+        return self._read(self.samples_key, result.samples) if result and result.samples else []
+
+    def answers_so_far(self) -> list[Answer]:
+        """Those of an unfinished measurement, up to any part that is missing or damaged."""
+        answers: list[Answer] = []
+        try:
+            while True:
+                answers += self._read(self._part_key(len(answers)), None)
+        except DamagedError:
+            return answers
+
+    def add_answers(self, first: int, answers: Sequence[Answer]) -> None:
+        self._write(self._part_key(first), answers)
+
+    def finish(self, result: Result, answers: Sequence[Answer] = ()) -> None:
+        stamp = self._write(self.samples_key, answers) if answers else None
+        write_record(self.store, f"{self.folder}/{_RESULT}", replace(result, samples=stamp))
+        self.store.delete_folder(f"{self.folder}/parts")
+
+    def _part_key(self, first: int) -> str:
+        return f"{self.folder}/parts/from-{first:08d}.parquet"
+
+    def _read(self, key: str, stamp: Stamp | None) -> list[Answer]:
+        return [Answer(**row) for row in read_table(self.store, key, stamp).to_pylist()]
+
+    def _write(self, key: str, answers: Sequence[Answer]) -> Stamp:
+        return write_table(self.store, key, pa.Table.from_pylist(list(map(asdict, answers)), _ANSWERS))
+
+
+@dataclass(frozen=True)
+class EvaluationFolder(StageFolder):
+    @classmethod
+    def at(cls, store: Store, run: str) -> Self:
+        return cls(store, f"runs/{run}/evaluate")
+
+    @property
+    def marker(self) -> str:
+        return self.key("scores.json")
+
+    @property
+    def report_key(self) -> str:
+        return self.key("report.md")
+
+    def evaluation(self) -> Evaluation | None:
+        return read_record(self.store, self.marker, Evaluation)
+
+    def result_folder(self, name: str) -> ResultFolder:
+        return ResultFolder(self.store, self.key(name))
+
+    def has_results(self) -> bool:
+        """Whether anything has been measured, even in part."""
+        return bool(self.store.keys(self.key("results")))
+
+    def finished_results(self) -> list[ResultFolder]:
+        names = (key.rpartition("/") for key in self.store.keys(self.key("results")))
+        return [self.result_folder(f"results/{folder}") for folder, _, file in names if file == _RESULT]

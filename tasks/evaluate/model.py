@@ -1,0 +1,156 @@
+"""One model's measurements. Each stores its samples as it goes, and goes on from those after a crash."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import groupby
+
+from tokenloom.configs.errors import TokenloomError
+from tokenloom.configs.schema import Recipe
+from tokenloom.storage.evaluations import Answer, Result, ResultFolder
+from tokenloom.tasks.draws import seed_of
+from tokenloom.tasks.evaluate.inputs import block_of, digest_of, source_of
+from tokenloom.tasks.evaluate.passages import Passage
+from tokenloom.tasks.evaluate.prompts import Poser, Question
+from tokenloom.tasks.evaluate.sets import Exercise
+from tokenloom.tasks.model.samples import Request, Sample, Sampling
+from tokenloom.tasks.model.sources import read_shape
+from tokenloom.tasks.processes import Child
+from tokenloom.tasks.progress import progress
+from tokenloom.tasks.rewards import Reward, Rewards
+
+NO_ROOM = "no room"
+REFERENCES = "references"
+_LINE_TOKENS = 128
+_PASSAGES_AT_ONCE = 16
+
+
+class ScoredModel(ExitStack):
+    """Its process starts with the first measurement, and ends with the `with` block."""
+
+    def __init__(self, recipe: Recipe, name: str, rewards: Rewards) -> None:
+        super().__init__()
+        self.name, self._block, self._seed, self._rewards = name, block_of(recipe), recipe.seed, rewards
+        self.source = source = source_of(recipe, name)
+        self.digest, self.poser = digest_of(source), Poser.of(source, self._block)
+        shape, vocabulary, block = read_shape(source), self.poser.prompter.vocabulary, self._block
+        shape = replace(shape, vocab_size=max(shape.vocab_size, vocabulary.controls.end_of_text + 1))
+        self._context = shape.context
+        settings = source, shape, vocabulary.definition, block.device, block.threads, block.precision
+        self._worker = Child("evaluation", "tokenloom.tasks.evaluate.worker:Worker", *settings)
+        self.push(self._worker)
+
+    def solve(self, folder: ResultFolder, exercises: Sequence[Exercise]) -> None:
+        block, poser = self._block, self.poser
+        questions = [question for each in exercises for question in poser.questions(each)]
+        sampling = Sampling(block.max_new_tokens, block.sampling_temperature, poser.prompter.stop_ids, block.top_p)
+        answers, bits = self._answer(folder, questions, sampling), {}
+        if solved := [each for each in exercises if each.solution]:
+            texts = [each.solution for each in solved]
+            bits[REFERENCES] = self._bits_per_byte(map(poser.reference, solved), texts, self._context)
+        folder.finish(replace(_counted(answers), bits_per_byte=bits, prompts=poser.manner(exercises)), answers)
+
+    def infill(self, folder: ResultFolder, exercises: Sequence[Exercise]) -> None:
+        """Always with the likeliest tokens."""
+        questions = [question for each in exercises for question in self.poser.gaps(each)]
+        controls = self.poser.prompter.vocabulary.controls
+        ends = controls.end_of_text, controls.file_sep, controls.fim_prefix, controls.fim_suffix, controls.fim_middle
+        answers = self._answer(folder, questions, Sampling(min(_LINE_TOKENS, self._block.max_new_tokens), 0.0, ends))
+        lines = {each.problem.name: each.lines for each in exercises}
+        exact = tuple(
+            sum(answer.completion.rstrip() == lines[name][answer.sample].rstrip() for answer in own)
+            for name, own in _by_problem(answers).items()
+        )
+        folder.finish(replace(_counted(answers), exact=exact), answers)
+
+    def read(self, folder: ResultFolder, sources: Mapping[str, Sequence[str]], seq_len: int) -> None:
+        """No model is given more context than the mixture's rows have."""
+        context = min(self._context, seq_len)
+        bits = {
+            name: self._bits_per_byte(map(self.poser.document, texts), texts, context)
+            for name, texts in sources.items()
+        }
+        folder.finish(Result(bits_per_byte=bits))
+
+    def _answer(self, folder: ResultFolder, questions: Sequence[Question], sampling: Sampling) -> list[Answer]:
+        answers, rows = folder.answers_so_far(), self._block.micro_rows or self._worker.call("default_rows")
+        with progress(self.name, len(questions), "samples", len(answers)) as bar:
+            while some := questions[len(answers) : len(answers) + rows]:
+                stop, alike = next(groupby(some, lambda question: question.stop))
+                graded = self._graded(list(alike), replace(sampling, stop=stop))
+                folder.add_answers(len(answers), graded)
+                answers += graded
+                bar.advance(len(graded))
+        return answers
+
+    def _graded(self, questions: Sequence[Question], sampling: Sampling) -> list[Answer]:
+        fitting = [each for each in questions if len(each.prompt) < self._context]
+        drawn = dict(zip(fitting, self._draw(fitting, sampling), strict=True))
+        texts = {question: self._text(sample, sampling) for question, sample in drawn.items()}
+        # The programs are whole, so nothing is to be put before them.
+        programs = [(replace(each.problem, opening=""), self.poser.program(each, texts[each])) for each in fitting]
+        rewards = dict(zip(fitting, self._rewards.score(programs), strict=True))
+        answers = []
+        for question in questions:
+            sample, reward = drawn.get(question), rewards.get(question, Reward(0.0, "prompt fills the context"))
+            answers.append(
+                Answer(
+                    task_id=question.problem.name,
+                    sample=question.number,
+                    prompt=self.poser.prompter.vocabulary.decode(question.prompt),
+                    completion=texts.get(question, ""),
+                    ids=sample.ids if sample else (),
+                    finish=NO_ROOM if not sample else "stop" if sample.stopped else "length",
+                    passed=reward.value >= 1,
+                    reason=reward.reason,
+                )
+            )
+        return answers
+
+    def _draw(self, questions: Sequence[Question], sampling: Sampling) -> list[Sample]:
+        """A sample ends with the context, wherever those of shorter prompts end."""
+        if not questions:
+            return []
+        requests = [
+            Request(prompt, tuple(seed_of(self._seed, "evaluate", each.problem.name, each.number) for each in same))
+            for prompt, same in groupby(questions, lambda question: question.prompt)
+        ]
+        rooms = [self._context - len(each.prompt) for each in questions]
+        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, max(rooms)))
+        samples = [sample for group in self._worker.call("sample", requests, sampling) for sample in group]
+        return [
+            sample if len(sample.ids) <= room else replace(sample, ids=sample.ids[:room], stopped=False)
+            for sample, room in zip(samples, rooms, strict=True)
+        ]
+
+    def _text(self, sample: Sample, sampling: Sampling) -> str:
+        ids = sample.ids[:-1] if sample.ids[-1] in sampling.stop_ids else sample.ids
+        return sampling.cut(self.poser.prompter.vocabulary.decode(ids))
+
+    def _bits_per_byte(self, passages: Iterable[Passage], texts: Sequence[str], context: int) -> float:
+        windows, bits = [window for each in passages for window in each.windows(context)], 0.0
+        with progress(self.name, len(windows), "passages") as bar:
+            for first in range(0, len(windows), _PASSAGES_AT_ONCE):
+                bits += self._worker.call("bits", windows[first : first + _PASSAGES_AT_ONCE])
+                bar.advance(_PASSAGES_AT_ONCE)
+        if not math.isfinite(bits):
+            raise TokenloomError(
+                f"The {self.name} model gives probabilities that are not finite. Set evaluate.precision to fp32, or "
+                "leave the model out of evaluate.models."
+            )
+        return bits / sum(len(text.encode()) for text in texts)
+
+
+def _by_problem(answers: Sequence[Answer]) -> dict[str, list[Answer]]:
+    return {name: list(own) for name, own in groupby(answers, lambda answer: answer.task_id)}
+
+
+def _counted(answers: Sequence[Answer]) -> Result:
+    problems = _by_problem(answers).values()
+    return Result(
+        tries=tuple(map(len, problems)),
+        passed=tuple(sum(answer.passed for answer in own) for own in problems),
+        finishes=dict(Counter(answer.finish for answer in answers)),
+    )

@@ -1,0 +1,134 @@
+"""Puts problems to a model as the public harnesses do, and turns its samples into programs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+from operator import eq
+from typing import Self
+
+from tokenizers import Tokenizer
+
+from tokenloom.configs.evaluate import EvaluateBlock
+from tokenloom.tasks.data.chat import Prompter
+from tokenloom.tasks.data.problems import Problem
+from tokenloom.tasks.data.programs import program_of
+from tokenloom.tasks.data.vocabulary import NO_CONTROL
+from tokenloom.tasks.evaluate.inputs import Source
+from tokenloom.tasks.evaluate.passages import Passage
+from tokenloom.tasks.evaluate.sets import Exercise
+from tokenloom.tasks.model.sources import Pretrained
+from tokenloom.tasks.train.start import start_prompter
+
+# Where bigcode-evaluation-harness ends a sample.
+HUMANEVAL_STOPS = ("\nclass", "\ndef", "\n#", "\n@", "\nprint", "\nif", "\n```")
+MBPP_STOPS = ("\nclass", "\nassert", '\n"""', "\nprint", "\nif", "\n<|/", "\n```")
+_FENCE = "```python\n"
+
+
+@dataclass(frozen=True)
+class Question:
+    """What one sample is drawn for. Its program is the sample within `frame`, or without one what RL would run."""
+
+    problem: Problem
+    number: int
+    prompt: tuple[int, ...]
+    stop: tuple[str, ...]
+    frame: tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class Poser:
+    """`first` holds the ids that begin a plain text."""
+
+    prompter: Prompter
+    block: EvaluateBlock
+    first: tuple[int, ...]
+    is_loaded: bool
+    can_infill: bool
+
+    @classmethod
+    def of(cls, source: Source, block: EvaluateBlock) -> Self:
+        """A loaded model's text begins as its own tokenizer has it, and it gets no token that it never had."""
+        prompter = start_prompter(source)
+        prompter, vocabulary = replace(prompter, chat=prompter.chat and block.prompts != "plain"), prompter.vocabulary
+        if not isinstance(source, Pretrained):
+            return cls(prompter, block, (vocabulary.controls.end_of_text,), False, True)
+        definition = source.read_model("tokenizer.json")["tokenizer.json"].decode()
+        added = {token["content"] for token in json.loads(definition)["added_tokens"]}
+        can_infill = all(name in added for role, name in vocabulary.names.items() if role.startswith("fim_"))
+        (tokenizer := Tokenizer.from_str(definition)).no_padding()
+        return cls(prompter, block, tuple(tokenizer.encode("").ids), True, can_infill)
+
+    @cached_property
+    def keeps_newline(self) -> bool:
+        """A prompt that ends within a token leads the model where training never did.
+
+        GPT-2's tokens join a newline to the indent after it, and Qwen's and ours to the quotes before it.
+        """
+        if self.block.last_newline != "auto":
+            return self.block.last_newline == "keep"
+        prompt, whole = self._plain('    """\n'), self._plain('    """\n    return')
+        return whole[: len(prompt)] == prompt
+
+    def manner(self, exercises: Sequence[Exercise]) -> str:
+        if self.block.prompts == "rl":
+            return "as in RL"
+        newline = f", {'with' if self.keeps_newline else 'without'} the last newline"
+        manner = "as a chat" if self.prompter.chat else "as plain text"
+        return manner + newline * any(each.problem.opening for each in exercises)
+
+    def questions(self, exercise: Exercise) -> Iterator[Question]:
+        problem, is_rl = exercise.problem, self.block.prompts == "rl"
+        if is_rl or not (problem.opening or exercise.brief):
+            prompt = tuple(self.prompter.encode(problem.prompt(self.prompter.chat)).tolist())
+            question = Question(problem, 0, prompt, (), None)
+        else:
+            opening = problem.opening if self.keeps_newline else problem.opening.strip()
+            stop = HUMANEVAL_STOPS if opening else MBPP_STOPS
+            question = Question(problem, 0, self._ids(exercise, opening), stop, (opening, ""))
+        return (replace(question, number=number) for number in range(self.block.samples))
+
+    def gaps(self, exercise: Exercise) -> Iterator[Question]:
+        """Prefix, suffix, middle. Our own models have met that only in a repository's file."""
+        vocabulary, lines = self.prompter.vocabulary, exercise.solution.split("\n")
+        controls = vocabulary.controls
+        for number in exercise.lines:
+            prefix = exercise.problem.opening + "".join(f"{line}\n" for line in lines[:number])
+            suffix = "\n".join(lines[number + 1 :])
+            header = [] if self.is_loaded else [controls.file_sep, *self._encode("solution.py\n")]
+            gap = vocabulary.encode(["", prefix, suffix], [controls.fim_prefix, controls.fim_suffix, NO_CONTROL])
+            prompt = (*self.first, *header, *gap.values.tolist(), controls.fim_middle)
+            yield Question(exercise.problem, number, prompt, ("\n",), (prefix, f"\n{suffix}"))
+
+    def reference(self, exercise: Exercise) -> Passage:
+        """The solution after its prompt. They are encoded together, and a token that spans both is measured."""
+        opening = exercise.problem.opening
+        prompt, whole = self._ids(exercise, opening), self._ids(exercise, opening + exercise.solution)
+        return Passage(whole, max(1, sum(takewhile(bool, map(eq, prompt, whole)))))
+
+    def document(self, text: str) -> Passage:
+        first = self.first or (self.prompter.vocabulary.controls.end_of_text,)
+        return Passage((*first, *self._encode(text)), len(first))
+
+    def program(self, question: Question, sample: str) -> str:
+        if question.frame:
+            return sample.join(question.frame)
+        return program_of(question.problem, sample, self.prompter.chat)
+
+    def _ids(self, exercise: Exercise, code: str) -> tuple[int, ...]:
+        """The prompt, up to the end of the `code` that the answer has so far."""
+        problem, chat = exercise.problem, self.prompter.chat
+        if self.block.prompts == "rl" or not (problem.opening or exercise.brief):
+            request = problem.prompt(chat) if chat or not problem.opening else ""
+            return tuple(self.prompter.encode(request, code).tolist())
+        if chat:
+            return tuple(self.prompter.encode(exercise.brief or problem.statement, _FENCE + code).tolist())
+        return self._plain(f'"""\n{exercise.brief}\n"""\n{code}' if exercise.brief else code)
+
+    def _plain(self, text: str) -> tuple[int, ...]:
+        return (*self.first, *self._encode(text))
+
+    def _encode(self, text: str) -> list[int]:
+        return self.prompter.vocabulary.encode([text]).values.tolist()

@@ -1,0 +1,55 @@
+"""Whether the evaluation can start: its models, its problems, its device and the sandbox."""
+
+from collections.abc import Sequence
+
+from tokenloom.configs.errors import RecipeError, TokenloomError, blaming
+from tokenloom.configs.schema import Recipe
+from tokenloom.tasks.evaluate.inputs import block_of, sandbox_of, source_of
+from tokenloom.tasks.evaluate.prompts import Poser
+from tokenloom.tasks.evaluate.sets import read_sets
+from tokenloom.tasks.model.sources import Pretrained, read_shape
+from tokenloom.tasks.readiness import check_devices
+from tokenloom.tasks.sandbox.grader import check_isolation
+from tokenloom.tasks.stages import is_done
+
+
+def check_evaluation(recipe: Recipe, pending: Sequence[str]) -> None:
+    """The stages that are `pending` run before it."""
+    block = block_of(recipe)
+    for model in recipe.scored_models:
+        if model not in pending:
+            _check_model(recipe, model)
+    if recipe.measures_held_out and "mixture" not in pending and not is_done(recipe, "mixture"):
+        raise RecipeError(
+            "evaluate measures the mixture's held-out documents, and the mixture is not finished. "
+            "Run `tokenloom materialize RECIPE`, or set evaluate.held_out_bytes to 0."
+        )
+    if not (block.sets or recipe.measures_held_out):
+        raise RecipeError("evaluate has nothing to measure. Name problems in evaluate.sets.")
+    try:
+        sets = read_sets(block)
+    except TokenloomError as error:
+        if not any(each.hub for each in block.sets.values()):
+            raise
+        raise RecipeError(
+            f"{error}\nevaluate reads problems from the Hub. To use files instead, set evaluate.sets.NAME.files. "
+            "To train without evaluating, use --set evaluate=null."
+        ) from None
+    runs_code = any(exercise.problem.asks_for_code for each in sets.values() for exercise in each.exercises)
+    if runs_code and sandbox_of(recipe).isolation == "kernel":
+        check_isolation(opt_out="evaluate.sandbox.isolation: none")
+    check_devices({(block.device, 1)})
+
+
+def _check_model(recipe: Recipe, model: str) -> None:
+    source = source_of(recipe, model)
+    if isinstance(source, Pretrained):
+        with blaming("model.load"):
+            read_shape(source)
+            source.digest()
+            Poser.of(source, block_of(recipe)).prompter.encode("")
+    elif not (is_done(recipe, model) if model in recipe.stages else source.model()):
+        raise RecipeError(
+            f"evaluate scores {model}, but {source.location} has no finished model. Run that stage first, or name "
+            "the models to score, as in --set 'evaluate.models=[pretrain]'."
+        )

@@ -1,0 +1,28 @@
+"""The report that compares the models, and a page of their samples, in Markdown."""
+
+from tokenloom.storage.evaluations import Evaluation, EvaluationFolder
+from tokenloom.tasks.markdown import fenced, table, text
+
+
+def report_page(run: str, evaluation: Evaluation) -> str:
+    header, *rows = evaluation.rows()
+    parts = [f"# Evaluation of {text(run)}", table(header, rows), text(evaluation.method)]
+    for model in evaluation.models:
+        lines = [*model.notes, *model.warnings, f"Its digest begins {model.digest[:12]}."]
+        parts += [f"## {text(model.name)}", "\n".join(f"- {text(line)}" for line in lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def samples_page(folder: EvaluationFolder, evaluation: Evaluation) -> str:
+    """The first sample that passed and the first that failed, of each measurement."""
+    parts = []
+    for model in evaluation.models:
+        for measurement, name in model.results.items():
+            firsts = {each.passed: each for each in reversed(folder.result_folder(name).answers()) if each.ids}
+            for passed, answer in sorted(firsts.items(), reverse=True):
+                parts += [
+                    f"### {text(f'{model.name}, {measurement}')}: a sample that {'passed' if passed else 'failed'}",
+                    fenced(f"Problem {answer.task_id}\n\n{answer.prompt}"),
+                    fenced(f"[{answer.reason}]\n{answer.completion}"),
+                ]
+    return "\n\n".join(parts)

@@ -1,0 +1,46 @@
+"""The process that holds the model being scored."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from tokenloom.tasks.data.vocabulary import Vocabulary
+from tokenloom.tasks.evaluate.passages import Passage
+from tokenloom.tasks.model.devices import choose_device, choose_precision
+from tokenloom.tasks.model.loss import summed_loss
+from tokenloom.tasks.model.sampler import DecoderSampler
+from tokenloom.tasks.model.samples import Request, Sample, Sampling
+from tokenloom.tasks.model.shape import Shape
+from tokenloom.tasks.model.sources import ModelSource
+from tokenloom.tasks.model.weights import read_decoder
+
+_ROWS = {"cpu": 32, "cuda": 256}
+_LOSS_TOKENS = 512
+
+
+class Worker:
+    def __init__(
+        self, source: ModelSource, shape: Shape, tokenizer: bytes, device: str, threads: int | None, precision: str
+    ) -> None:
+        place = choose_device(device, threads)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and nearly every pass has its own
+        kind = choose_precision("fp32" if precision == "auto" and place.type == "cpu" else precision, place)
+        self._model = read_decoder(source, shape).place(place, kind)
+        self._sampler = DecoderSampler(self._model, Vocabulary(tokenizer).decode)
+
+    def default_rows(self) -> int:
+        return _ROWS[self._model.device.type]
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        return self._sampler.sample(requests, sampling)
+
+    @torch.no_grad()
+    def bits(self, passages: Sequence[Passage]) -> float:
+        """What it takes to encode the measured ids of all passages."""
+        model, nats = self._model, 0.0
+        for passage in passages:
+            ids = torch.tensor(passage.ids, device=model.device)
+            hidden = model(ids[None, :-1], torch.arange(len(ids) - 1, device=model.device)[None])[0]
+            nats += float(summed_loss(hidden[passage.start - 1 :], model.head, ids[passage.start :], _LOSS_TOKENS)[0])
+        return nats / math.log(2)
