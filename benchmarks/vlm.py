@@ -39,6 +39,8 @@ def train(options: argparse.Namespace) -> Path:
     recipe = {
         "extends": "quickstart",
         "name": "pictures",
+        "pretrain": {"threads": options.threads},
+        "sft": {"threads": options.threads},
         "rl": None,
         "evaluate": None,
         "vlm": {"dataset": {"files": "captions.json"}, **encoder, **both},

@@ -4,20 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import EvaluationFolder
 from tokenloom.storage.examples import read_part, read_prepared
-from tokenloom.storage.mixtures import MixtureFolder, Plan, Shard
+from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.pieces import check_piece
 from tokenloom.storage.records import read_table
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.store import Stamp, Store
 from tokenloom.tasks.folders import evaluation_folder, mixture_folder, run_folder
-from tokenloom.tasks.mixture.plan import place_shard
+from tokenloom.tasks.mixture.damage import check_shard
 from tokenloom.tasks.progress import progress
 
 
@@ -55,7 +53,7 @@ def _mixture_checks(folder: MixtureFolder, arguments: str) -> Iterator[Check]:
     shards = manifest.shards if manifest else list(filter(None, map(folder.receipt, sorted(folder.built_shards()))))
     for shard in shards:
         rebuild = f"Rebuild it: tokenloom materialize {arguments} --shard {shard.number}"
-        yield Check(partial(_check_shard, folder, plan, shard), rebuild)
+        yield Check(partial(check_shard, folder, plan, shard), rebuild)
     if manifest:
         yield Check(partial(_check_no_strays, folder, len(shards)), "Move it out, or readers will take it for rows.")
         for name, source in manifest.sources.items():
@@ -66,16 +64,6 @@ def _mixture_checks(folder: MixtureFolder, arguments: str) -> Iterator[Check]:
     for stream in plan.streams.values():
         yield Check(partial(folder.extents, stream.extents), anew)
         yield from (Check(partial(check_piece, store, part.key)) for part in stream.parts)
-
-
-def _check_shard(folder: MixtureFolder, plan: Plan, shard: Shard) -> None:
-    rows, placed = folder.read_shard(shard), place_shard(plan, shard.number)
-    pairs = ((rows.source, placed.source), (rows.offset, placed.offset), (rows.ids.lengths - 1, placed.tokens))
-    if not all(np.array_equal(*pair) for pair in pairs) or (rows.tokens(), rows.digest()) != (
-        shard.tokens,
-        shard.token_digest,
-    ):
-        raise DamagedError(f"{folder.store.location(folder.shard_key(shard.number))} does not hold the planned rows.")
 
 
 def _check_no_strays(folder: MixtureFolder, count: int) -> None:

@@ -193,11 +193,11 @@ def cli(*arguments, status=0, cwd=None, env=None):
     return output
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, every=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(every)
     return found
 
 
@@ -224,6 +224,13 @@ def is_alive(process):
         return False
 
 
+def answered(method, url, body):
+    """A server whose SQLite is busy answers 503, and Prefect's own clients then ask again."""
+    return wait_for(
+        lambda: (response := httpx.request(method, url, json=body, timeout=60)).status_code != 503 and response
+    ).raise_for_status()
+
+
 @dataclass
 class Api:
     url: str
@@ -232,7 +239,7 @@ class Api:
         found = []
         while True:
             asked = {**filters, "offset": len(found), "limit": 200}
-            found += (page := httpx.post(f"{self.url}/{kind}/filter", json=asked, timeout=60).json())
+            found += (page := answered("POST", f"{self.url}/{kind}/filter", asked).json())
             if len(page) < 200:
                 return found
 

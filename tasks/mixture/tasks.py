@@ -1,6 +1,5 @@
 """The mixture's Prefect tasks."""
 
-
 from collections.abc import Mapping
 
 from tokenloom.configs.mixture import TokenizerBlock

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO
 
 import numpy as np
@@ -83,7 +84,12 @@ def pack_examples(
 
     def stored(name: str, members: Indexes) -> tuple[Part, ...]:
         parts = spill.parts(members[permutation(len(members), seed, "packing")], seq_len + 1)
-        return tuple(write_part(folder, f"{name}-{number:05d}", rows) for number, rows in enumerate(parts))
+        writes: list[Future[Part]] = []
+        with ThreadPoolExecutor(1) as thread:  # a part is written while the next is packed
+            for number, rows in enumerate(parts):
+                wait(writes[-1:])
+                writes.append(thread.submit(write_part, folder, f"{name}-{number:05d}", rows))
+        return tuple(write.result() for write in writes)
 
     with folder.store.staged() as path, path.open("r+b") as file:
         spill, count, training, held_out = _Spill(file), 0, {}, {}
