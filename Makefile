@@ -16,12 +16,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The tests, with every dependency at its lower bound. KEEP=torch leaves a package at the version that `dev` has.
+# The tests, with every dependency at its lower bound.
 lowest: install
 	$(PYTHON) -m venv --clear $(LOWEST)
-	$(BIN)/python tests/lower_bounds.py $(KEEP) > $(LOWEST)/requirements.txt
-	$(LOWEST)/bin/python -m pip install --no-compile --requirement $(LOWEST)/requirements.txt
-	$(LOWEST)/bin/python -m pip install --no-deps --editable .
+	$(BIN)/python tests/lower_bounds.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/python -m pip install uv
+	$(LOWEST)/bin/uv pip install --python $(LOWEST)/bin/python --requirement $(LOWEST)/requirements.txt --editable .
 	$(LOWEST)/bin/pytest $(TESTS)
 
 install: .venv/.installed

@@ -43,6 +43,8 @@ def _line(problem: ErrorDetails) -> str:
 
 def unknown_key(path: Sequence[str]) -> str:
     known = keys_at(path[:-1])
+    if not path[-1].isprintable():
+        return f"The key {path[-1]!r} holds an invisible character, as text from a web page can. Type its line anew."
     return f"{'.'.join(path)} is not a recipe key.{suggestion(path[-1], known)} The keys there are {', '.join(known)}."
 
 

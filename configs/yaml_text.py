@@ -49,7 +49,8 @@ def parse_yaml(source: Path | str, where: str) -> Any:
     except MarkedYAMLError as error:
         raise RecipeError(
             f"{where}, line {error.problem_mark.line + 1}: {error.problem}. "
-            "Correct the YAML: indent with spaces, give each key once, and quote a value that starts with `*`."
+            "Correct the YAML: indent and follow each colon with plain spaces (no tabs or no-break spaces), "
+            "give each key once, and quote a value that starts with `*`."
         ) from None
     except (_TooLarge, RecursionError):
         raise RecipeError(

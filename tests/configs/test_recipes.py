@@ -151,11 +151,13 @@ def test_a_mistake_is_named_with_its_remedy(path, override, message):
         (b"extends: [nanocoder, quickstart]\n", "`extends` should name one recipe"),
         (b"mixture: {total_tokens: 30,000}\n", "Within braces a comma ends a value"),
         (b"pretrain: {batch_rows:8}\n", "Put a space after its colon"),
+        ("name:\xa0a\nseed: 1\n".encode(), "no-break spaces"),
+        ("name: a\n\xa0\xa0seed: 1\n".encode(), "holds an invisible character"),
         (b"model: &a {layers: *a}\n", "Remove any alias that holds itself"),
         (b"model: " + b"[" * 2000, "30 levels"),
         (b"".join(b"k%d: &k%d [%s]\n" % (n, n, b"*k%d," % (n - 1) * 9 if n else b"") for n in range(12)), "100,000"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_broken_file_is_named_with_its_remedy(path, text, message):
     path.write_bytes(text)
