@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tokenloom.tasks.grade import Completion
-from tokenloom.tasks.rl.rewards import Reward
+from tokenloom.tasks.rewards import Reward
 from tokenloom.tasks.sandbox.judge import PASSED
 
 
