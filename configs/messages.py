@@ -36,7 +36,7 @@ def _line(problem: ErrorDetails) -> str:
         return f"{key} is missing. Add it."
     if problem["type"] in ("model_type", "dict_type"):
         message = f"should be a block of keys ({', '.join(keys_at(path))})"
-    elif isinstance(problem["input"], dict) or key == "store":  # a store's URL may hold a secret
+    elif isinstance(problem["input"], dict) or "://" in str(problem["input"]):  # a URL may hold a secret
         return f"{key} {message}."
     return f"{key} is {reprlib.repr(problem['input'])}, but {message[0].lower()}{message[1:]}."
 

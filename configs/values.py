@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from tokenloom.configs.credentials import without_credentials
+
 _MULTIPLES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 _NUMBER = r"(?:[1-9]\d{0,2}(?:[, _]\d{3})+|\d+)(?:\.\d+)?(?:E[+-]?\d{1,2})?"
 _PERCENT = r"\s*(\d+(?:\.\d+)?|\.\d+)\s*%\s*"
@@ -83,7 +85,7 @@ RunName = Annotated[
         "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit. It may hold {date} and {time}",
     ),
 ]
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_text), AfterValidator(without_credentials)]
 Globs = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(_listed)]
 Device = Annotated[str, _shaped(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
 StageOfRun = Annotated[str, _shaped(rf"{_NAME}/{_MODEL_STAGE}", "RUN/STAGE, such as my-coder/pretrain")]

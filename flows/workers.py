@@ -18,6 +18,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 from prefect.task_engine import run_task_sync
 
+from tokenloom.configs.credentials import redacted
 from tokenloom.flows.forkserver import ONE_THREAD
 from tokenloom.storage.faults import StoreError
 from tokenloom.storage.store import Store
@@ -87,7 +88,7 @@ def _api_obstacle(flow_context: bytes) -> str | None:
             return None
         url = get_current_settings().api.url
     return (
-        f"cannot reach the Prefect API at {url} from {socket.gethostname()}: {error}.\n"
-        "An embedded server, like any on a loopback address, serves only its own machine. "
+        redacted(f"cannot reach the Prefect API at {url} from {socket.gethostname()}: {error}.\n")
+        + "An embedded server, like any on a loopback address, serves only its own machine. "
         "Set PREFECT_API_URL to a Prefect server that every worker can reach."
     )

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import RecipeError, TokenloomError
 
 T = TypeVar("T")
@@ -118,7 +119,7 @@ def other_fault(error: Exception) -> TokenloomError:
     """For a file or an S3 server other than the store's, such as a source's."""
     remedy = "that its server is up, and that the AWS_ variables give" if is_s3_error(error) else "that you have"
     return TokenloomError(
-        f"A file cannot be used: {str(error).rstrip('.')}.\nCheck {remedy} access to it, and run again."
+        f"A file cannot be used: {redacted(str(error)).rstrip('.')}.\nCheck {remedy} access to it, and run again."
     )
 
 
@@ -136,6 +137,6 @@ def s3_fault(error: Exception, url: str, verb: str) -> StoreError:
 
 
 def _cause(error: Exception) -> str:
-    text = (getattr(error, "strerror", None) or str(error)).rstrip(".") or "no answer in time"
+    text = redacted(getattr(error, "strerror", None) or str(error)).rstrip(".") or "no answer in time"
     answer = s3_answer(error)
     return f"{text} [{answer[1] or answer[0]}]" if answer else text

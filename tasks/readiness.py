@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
+from itertools import islice
 
 from tokenloom.configs.errors import DataError, RecipeError, blaming
 from tokenloom.configs.rl import RlBlock
@@ -31,6 +32,9 @@ from tokenloom.tasks.train.start import (
     start_prompter,
 )
 
+GLANCE = 5000
+"""Records that are checked of a stage with no work before it. Its packing reads the others at once."""
+
 
 def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: bool) -> None:
     block, before = getattr(recipe, stage), recipe.start_of(stage)
@@ -43,7 +47,8 @@ def check_training(recipe: Recipe, stage: str, pending: Sequence[str], anew: boo
         check_same_tokenizer(recipe, stored=not remade and mixture.store.exists(mixture.tokenizer_key))
     image_size = _check_vision(recipe, stage, pending) if stage in VISION_STAGES else None
     if isinstance(block, SftBlock | RlBlock) and (anew or not read_prepared(run_folder(recipe, stage))):
-        _check_records(stage, block, image_size)
+        packs_first = isinstance(block, SftBlock) and stage == pending[0] and not anew
+        _check_records(stage, block, image_size, GLANCE if packs_first else None)
     if isinstance(block, RlBlock):
         _check_rl(recipe, block, pending, 0 if anew else run_folder(recipe, stage).newest_step())
     elif block.wandb and not find_spec("wandb"):
@@ -99,16 +104,18 @@ def _check_branch(recipe: Recipe, start: Checkpoint) -> None:
         raise RecipeError(f"{start.location} holds the state of {theirs}. Set pretrain.optimizer to that, to branch.")
 
 
-def _check_records(stage: str, block: SftBlock | RlBlock, image_size: int | None) -> None:
-    """Reads every record and image, so that a bad one is named now and not after pretraining."""
+def _check_records(stage: str, block: SftBlock | RlBlock, image_size: int | None, most: int | None) -> None:
+    """Reads the records and images, up to `most` of a set, so that a bad one is named now and not after pretraining."""
     training, records = {}, 0
     skipped: list[str] = []
     with blaming(stage):
         for name, reader in DatasetFactory.readers(block).items():
             dataset = reader.open(image_size)
-            held_out = Counter(is_held_out(example, block.holdout) for example in dataset)
+            held_out = Counter(is_held_out(example, block.holdout) for example in islice(dataset, most))
             training[name], records = held_out[False], records + held_out.total()
             skipped += dataset.first_skipped.values()
+        if most and records >= most:
+            return
         if skipped and not records:
             raise DataError(f"every record is bad, and was skipped. The first is {skipped[0]}")
         if not any(training.values()):

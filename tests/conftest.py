@@ -101,6 +101,13 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    from staged import train_stages
+
+    return train_stages(tmp_path_factory.mktemp("stages"))
+
+
+@pytest.fixture(scope="session")
 def has_landlock():
     """Asks the kernel itself, so that a broken sandbox fails its tests and does not skip them."""
     return sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, ctypes.c_long(0), 1) >= 1

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
+from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.tasks.processes import Child
 from tokenloom.tasks.progress import console
@@ -81,7 +82,7 @@ def _check_named(url: str) -> None:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise RecipeError(
-                f"The Prefect server at {url} does not answer ({error}). Start it, or unset "
+                redacted(f"The Prefect server at {url} does not answer ({error}).") + " Start it, or unset "
                 "PREFECT_API_URL in the environment and in your Prefect profile to use an embedded one."
             )
 

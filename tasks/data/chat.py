@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, takewhile
 from operator import eq
 from typing import NamedTuple
@@ -43,14 +43,12 @@ class Chat:
     def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
         self.vocabulary, self.template = vocabulary, template
         self._special = re.compile(f"({vocabulary.special_pattern})")
-        self._end = self._find_end_of_turn()
+        self._end, self._frame = self._find_end_of_turn(), lru_cache(256)(self._find_frame)
         self.end_of_turn = vocabulary.entries[self._end]
 
     def format(self, conversation: Conversation) -> Formatted:
-        """The template's own text is told from the answers by rendering once more, with a mark for each answer."""
-        messages = self._messages(conversation)
-        marked = [each | {"content": _ANSWER} if each["role"] == "assistant" else each for each in messages]
-        text, (*between, _) = self._render(messages), self._render(marked).split(_ANSWER)
+        text = self._render(messages := self._messages(conversation))
+        *between, _ = self._with_answers_marked(messages, text).split(_ANSWER)
         pieces, at = self._special.split(text), 0
         answers: list[tuple[int, str, int]] = []
         ends = list(accumulate(map(len, pieces)))
@@ -86,6 +84,25 @@ class Chat:
         text = self._render(self._messages(conversation), add_generation_prompt=True) + self._guarded(prefill)
         ids = self.vocabulary.encode(*self._segments(self._special.split(text))).values
         return ids.repeat(np.where(ids == self.vocabulary.controls.image, image_tokens, 1))
+
+    def _with_answers_marked(self, messages: list[dict[str, str]], text: str) -> str:
+        """Tells the template's text from the answers. Most templates only frame the turns, which spares a render."""
+        frame, contents = (
+            self._frame(tuple([each["role"] for each in messages])),
+            [each["content"] for each in messages],
+        )
+        marked = [_ANSWER if each["role"] == "assistant" else each["content"] for each in messages]
+        if frame and frame % tuple(contents) == text:
+            return frame % tuple(marked)
+        return self._render([each | {"content": content} for each, content in zip(messages, marked, strict=True)])
+
+    def _find_frame(self, roles: tuple[str, ...]) -> str | None:
+        """The template's text for such turns, with a `%s` for each one's content."""
+        try:
+            text = self._render([{"role": role, "content": _ANSWER} for role in roles])
+        except TemplateRefuses:
+            return None
+        return text.replace("%", "%%").replace(_ANSWER, "%s") if text.count(_ANSWER) == len(roles) else None
 
     def _messages(self, conversation: Conversation) -> list[dict[str, str]]:
         image = self.vocabulary.names["image"]

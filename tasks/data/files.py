@@ -11,6 +11,7 @@ from typing import Any
 
 import fsspec
 
+from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import DataError, PassingError
 from tokenloom.storage.faults import default_patience, is_outage, outlast
 from tokenloom.storage.mixtures import DataFile
@@ -118,7 +119,8 @@ def read_file(url: str, most: int) -> bytes:
         return read() if is_local(url) else outlast(read, url, default_patience())
     except Exception as error:  # each file system has errors of its own
         if is_outage(error):
-            raise PassingError(f"{url} cannot be read: {error}. Check that its server is up, and run again.") from None
+            cause = redacted(str(error))
+            raise PassingError(f"{url} cannot be read: {cause}. Check that its server is up, and run again.") from None
         raise error if isinstance(error, OSError | ValueError) else OSError(str(error)) from None
 
 
@@ -133,7 +135,7 @@ def _reaching(url: str, verb: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each file system has errors of its own
-        cause = f"{url} cannot be {verb}: {str(error).rstrip('.') or type(error).__name__}."
+        cause = f"{url} cannot be {verb}: {redacted(str(error)).rstrip('.') or type(error).__name__}."
         if not is_outage(error) and (verb == "listed" or isinstance(error, FileNotFoundError | PermissionError)):
             raise DataError(f"{cause} Check the location and your access to it.") from None
         raise PassingError(f"{cause} Check that its server is up, and run the command again.") from None

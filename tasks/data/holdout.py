@@ -12,6 +12,8 @@ def is_held_out(example: Conversation | Problem, holdout: float) -> bool:
 
     Where there are images, the first one decides, so that no question about a held-out image is trained on.
     """
+    if not holdout:
+        return False
     if isinstance(example, Problem):
         return chance("holdout", example.statement) < holdout
     asked = []

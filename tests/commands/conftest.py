@@ -1,45 +1,6 @@
 import shutil
 
 import pytest
-from support import build_mixture, project, write_jsonl, write_project
-
-from tokenloom.tasks.bindings import bind
-from tokenloom.tasks.train.loop import train
-from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
-
-STAGES = """
-sft: {dataset: {files: chats.jsonl}, epochs: 60, batch_rows: 8, learning_rate: 5e-3, threads: 1, device: cpu}
-rl:
-  dataset: {files: problems.jsonl}
-  batches: 6
-  groups: 4
-  max_lag: 1
-  patience: 99
-  max_new_tokens: 6
-  learning_rate: 1e-3
-  holdout: 0.2
-  device: cpu
-  sandbox: {isolation: none}
-"""
-
-
-@pytest.fixture(scope="session")
-def trained(tmp_path_factory):
-    """A project up to SFT, whose model answers `y=1` or `y=2`."""
-    home = tmp_path_factory.mktemp("stages")
-    write_project(home, STAGES)
-    turns = [[("user", f"{number}"), ("assistant", f"y={answer}")] for number in range(32) for answer in (1, 2)]
-    write_jsonl(home / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns])
-    statements = [*(f"y({number})" for number in range(20)), "long " * 99]
-    write_jsonl(home / "problems.jsonl", [{"text": text, "test_list": ["assert y == 1"]} for text in statements])
-    recipe = project(home)
-    build_mixture(recipe)
-    bind(recipe, "pretrain")
-    list(train(pretrain_job(recipe)))
-    bind(recipe, "sft")
-    pack_conversations(recipe)
-    list(train(sft_job(recipe)))
-    return home
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from servers import free_ports
 from support import RECIPE, cli, project, write_project
 
 from tokenloom import RecipeError, load_recipe
+from tokenloom.configs.credentials import redacted
 from tokenloom.doctor import checks, examine
-from tokenloom.doctor.findings import redacted
 from tokenloom.storage.store import Store
 from tokenloom.tasks.sandbox import grader
 

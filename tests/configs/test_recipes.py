@@ -166,9 +166,22 @@ def test_a_broken_file_is_named_with_its_remedy(path, text, message):
     assert message in str(raised.value)
 
 
-def test_a_secret_in_the_store_url_is_refused_and_not_repeated(path):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "store=s3://key:hunter2@bucket/x",
+        "mixture.sources.web.dataset.files=[a.jsonl, 'https://hunter2@host/a.jsonl']",
+        "mixture.sources.web.dataset.files=https://host/a.jsonl?X-Amz-Signature=hunter2",
+        "mixture.sources.web.dataset.image_folder=sftp://me:hunter2@host/images",
+        "model.load=s3://key:hunter2@bucket/model",
+    ],
+)
+def test_a_secret_in_a_url_is_refused_and_not_repeated(path, setting):
+    load_recipe(
+        path, ["mixture.sources.web.dataset.files=['sftp://me@host/a.jsonl', 'hf://datasets/a/b@main/c.jsonl']"]
+    )
     with pytest.raises(RecipeError, match="credentials in the environment") as raised:
-        load_recipe(path, ["store=s3://key:hunter2@bucket/x"])
+        load_recipe(path, [setting])
     assert "hunter2" not in str(raised.value)
 
 

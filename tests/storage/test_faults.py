@@ -15,7 +15,7 @@ from botocore.exceptions import EndpointConnectionError, NoCredentialsError
 from servers import endpoint
 
 from tokenloom.configs.errors import DataError, PassingError, RecipeError
-from tokenloom.storage.faults import StoreError
+from tokenloom.storage.faults import StoreError, s3_fault
 from tokenloom.storage.store import PART_BYTES, Stamp, Store
 from tokenloom.tasks.policy import retries_for
 
@@ -43,6 +43,12 @@ def test_every_request_outlasts_a_server_that_fails_for_a_while(proxy, bucket):
 def test_a_create_whose_answer_was_lost_still_returns_its_own_bytes(proxy, bucket):
     proxy.fault = in_turn("lost")
     assert Store(bucket).create("plan", b"mine") == b"mine"
+
+
+def test_a_credential_that_the_client_quotes_stays_out_of_the_error(monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter2")
+    error = s3_fault(EndpointConnectionError(endpoint_url="http://me:hunter3@store/?token=hunter2"), "s3://a", "read")
+    assert "http://***@store/?token=***" in str(error)
 
 
 def test_a_server_that_stays_away_is_an_error_and_never_an_absent_key(proxy, bucket):

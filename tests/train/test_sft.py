@@ -25,7 +25,9 @@ from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.preflight import preflight
 from tokenloom.tasks.preview import preview
+from tokenloom.tasks.readiness import GLANCE
 from tokenloom.tasks.rl.problems import pose
+from tokenloom.tasks.stages import attempt
 from tokenloom.tasks.train import packing
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.packing import best_fit
@@ -123,6 +125,20 @@ def test_a_cut_conversation_keeps_its_start_without_an_end_of_turn_unless_no_ans
     assert batch.ids.shape == (1, 49)
     assert batch.supervised[0, -1]
     assert LONG.startswith(decode(batch.ids[:, 1:][batch.supervised]))
+
+
+def test_a_late_bad_record_is_refused_before_any_stage_and_leaves_the_name_free(tuning, tmp_path):
+    data = chats(tmp_path / "late.jsonl", range(GLANCE + 1))
+    good, place = data.read_text(), f"late.jsonl, line {GLANCE + 2}: "
+    data.write_text(good + "{}\n")
+    with pytest.raises(DataError, match=place):
+        preflight(project(tmp_path, "sft.dataset.files=" + str(data)), ["mixture", "pretrain", "sft"])
+    preflight(recipe := tuning(data), ["sft"])
+    with pytest.raises(DataError, match=place), attempt(recipe, "sft"):
+        pack_conversations(recipe)
+    data.write_text(good)
+    with attempt(recipe, "sft"):
+        assert pack_conversations(recipe).sets[""].records == GLANCE + 1
 
 
 def test_conversations_that_are_all_too_long_are_explained(tuning, tmp_path):

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from time import monotonic
 
+from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
 from tokenloom.doctor import checks
-from tokenloom.doctor.findings import Finding, redacted
+from tokenloom.doctor.findings import Finding
 from tokenloom.storage.faults import PATIENCE_VARIABLE
 from tokenloom.tasks.processes import Child, ChildFailed
 
