@@ -39,7 +39,7 @@ class Problems:
 
 def pose(block: RlBlock, prompter: Prompter, context: int, seed: int) -> Problems:
     """A problem whose prompt leaves no room for `max_new_tokens` is left out."""
-    room, members, tallies = context - block.max_new_tokens, {}, {}
+    room, members, tallies = max(0, context - block.max_new_tokens), {}, {}
     posed: list[Posed] = []
     held_out: list[Posed] = []
     for name, reader in DatasetFactory.readers(block).items():

@@ -18,7 +18,7 @@ from tokenloom.tasks.data.holdout import is_held_out
 from tokenloom.tasks.data.tallies import tally_of
 
 OVERLONG = "longer than a row"
-_CHUNK_BYTES = 2**21
+_CHUNK_BYTES = 2**18  # more would stay long enough for the garbage collector to walk them
 
 
 @dataclass(frozen=True)

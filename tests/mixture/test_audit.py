@@ -126,7 +126,9 @@ def test_preview_needs_no_store_for_any_stage(tmp_path, monkeypatch):
         "chats.jsonl", [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]}]
     )
     write_jsonl("problems.jsonl", [{"text": "Write f()", "test_list": ["assert f()"]}])
-    recipe = project(tmp_path, "sft.dataset.files=chats.jsonl", "rl.dataset.files=problems.jsonl")
+    recipe = project(
+        tmp_path, "sft.dataset.files=chats.jsonl", "rl={dataset: {files: problems.jsonl}, max_new_tokens: 4}"
+    )
     rows = list(itertools.islice(preview(recipe, "mixture").examples, 4))
     assert [row.label.split(",")[0] for row in rows] == ["code", "code", "web", "code"]
     assert rows[0].stretches[0] == ("<|endoftext|>", False) and rows[0].stretches[1][0].startswith("<|repo_name|>org/")
