@@ -244,6 +244,20 @@ class MixtureFolder(StageFolder):
             return manifest
         raise TokenloomError(f"{self.location} is not finished. Run `tokenloom materialize` first.")
 
+    def held_out(self, manifest: Manifest, source: str) -> Ragged:
+        """The ids of a source's held-out documents."""
+        try:
+            table = read_table(self.store, self.validation_key(source), manifest.sources[source].validation)
+        except DamagedError as error:
+            marker = self.store.location(self.marker)
+            raise DamagedError(f"{error} Delete {marker}, and run `tokenloom materialize RECIPE`.") from None
+        return Ragged.from_arrow(table["input_ids"])
+
+    def is_whole(self) -> bool:
+        """Whether it is finished, and has lost no shard since."""
+        manifest = self.manifest()
+        return manifest is not None and self.built_shards() >= set(range(len(manifest.shards)))
+
     def receipt(self, number: int) -> Shard | None:
         return read_record(self.store, self.receipt_key(number), Shard)
 

@@ -13,6 +13,7 @@ from tokenloom.storage.mixtures import Manifest, MixtureFolder
 from tokenloom.storage.runs import RunFolder, Snapshot, Standing
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.markdown import table, text
+from tokenloom.tasks.mixture.report import shares
 
 _LICENCES_SHOWN = 8
 
@@ -121,13 +122,11 @@ def _mixture(name: str, manifest: Manifest, binding: Binding) -> Iterator[str]:
 
 
 def _licences(manifest: Manifest) -> str:
-    rows = []
-    for name, source in manifest.sources.items():
-        labels = [(label[:60] or "not given", tokens) for label, tokens in source.licenses.items()]
-        if len(labels) > _LICENCES_SHOWN:
-            labels[_LICENCES_SHOWN - 1 :] = [("others", sum(tokens for _, tokens in labels[_LICENCES_SHOWN - 1 :]))]
-        total = sum(tokens for _, tokens in labels)
-        rows += [(name, label, f"{tokens / total:.2%}") for label, tokens in labels]
+    rows = [
+        (name, label, share)
+        for name, source in manifest.sources.items()
+        for label, _, share in shares(source.licenses, _LICENCES_SHOWN)
+    ]
     return table(("source", "licence type, as its records give it", "share of its tokens"), rows, left=2)
 
 

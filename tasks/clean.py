@@ -40,9 +40,9 @@ def plan_cleaning(store: Store) -> Cleaning:
     finished: dict[str, set[str]] = {}
     unfinished: dict[str, set[str] | None] = {}
     for name, folder in _mixtures(store).items():
-        plan, manifest = folder.plan(), folder.manifest()
+        plan = folder.plan()
         keys = {part.key for stream in plan.streams.values() for part in stream.parts} if plan else None
-        if manifest and folder.built_shards() >= set(range(len(manifest.shards))):
+        if folder.is_whole():
             finished[name] = keys or set()
         else:
             unfinished[name] = keys

@@ -17,9 +17,7 @@ from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
 
 def is_done(recipe: Recipe, stage: str) -> bool:
     if stage == "mixture":
-        folder = mixture_folder(recipe)
-        manifest = folder.manifest()
-        return manifest is not None and folder.built_shards() >= set(range(len(manifest.shards)))
+        return mixture_folder(recipe).is_whole()
     if stage == "evaluate":
         own = [each for each in recipe.scored_models if each in recipe.stages]
         return all(is_done(recipe, each) for each in own) and is_current(recipe)

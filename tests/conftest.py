@@ -36,6 +36,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
+    parser.addoption("--every-stage", action="store_true", help="Cancel and kill a deployed run in each stage.")
 
 
 @pytest.hookimpl(wrapper=True)

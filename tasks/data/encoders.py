@@ -15,7 +15,7 @@ _MAYBE_NUMBERS = {"Nd", "Nl", "No", "Cn"}  # the last is what this Python's Unic
 _ASCII = frozenset(map(chr, range(128)))
 
 
-class Encoder:
+class TextEncoder:
     """A special token's characters in a text stay text."""
 
     def __init__(self, definition: bytes) -> None:
@@ -45,7 +45,7 @@ class Encoder:
         return self._usual.decode(ids)
 
 
-encoder_of = lru_cache(maxsize=2)(Encoder)
+text_encoder = lru_cache(maxsize=2)(TextEncoder)
 """Building one takes half a second, and a command asks for the same one several times."""
 
 

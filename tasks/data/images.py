@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.files import read_file
@@ -60,14 +61,14 @@ def _bytes_of(given: Any, folder: str) -> tuple[str, bytes]:
             raise BadImage(f"the embedded image is not base64 ({error}). {_FORMS}") from None
     url = given if "://" in given else posixpath.join(folder, given.replace("\\", "/"))
     try:
-        return f"the image {url}", read_file(url, MAX_IMAGE_BYTES + 1)
+        return f"the image {url.partition('?')[0]}", read_file(url, MAX_IMAGE_BYTES + 1)
     except TokenloomError:  # the server's fault or the user's access, and not this record's
         raise
     except (OSError, ValueError, ImportError) as error:
         cause = "there is no such file" if isinstance(error, FileNotFoundError) else f"{error}".rstrip(".")[:200]
         raise BadImage(
-            f"the image {url[:300]} cannot be read: {cause}. A relative path starts at the data file's folder, "
-            "or at `dataset.image_folder`."
+            redacted(f"the image {url[:300]} cannot be read: {cause}.") + " A relative path starts at the data file's "
+            "folder, or at `dataset.image_folder`."
         ) from None
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
-from tokenloom.tasks.data.encoders import Encoder, encoder_of
+from tokenloom.tasks.data.encoders import TextEncoder, text_encoder
 
 NO_CONTROL = -1
 
@@ -67,8 +67,8 @@ class Vocabulary:
         )
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return encoder_of(self.definition)
+    def _encoder(self) -> TextEncoder:
+        return text_encoder(self.definition)
 
     def encode(self, texts: list[str], then: Sequence[int] | None = None) -> Ragged:
         """Encode each text, and follow it with its control id in `then` unless that is NO_CONTROL."""

@@ -6,10 +6,8 @@ from operator import itemgetter
 
 import numpy as np
 
-from tokenloom.configs.errors import DamagedError
 from tokenloom.storage.arrays import Ids, Ragged
 from tokenloom.storage.mixtures import MixtureFolder
-from tokenloom.storage.records import read_table
 from tokenloom.tasks.data.vocabulary import Vocabulary
 from tokenloom.tasks.draws import permutation
 
@@ -20,13 +18,9 @@ def held_out_texts(folder: MixtureFolder, wanted: int) -> dict[str, list[str]]:
     """A fixed draw of about `wanted` bytes from each source that has any."""
     manifest, texts = folder.finished_manifest(), {}
     vocabulary = Vocabulary(folder.store.read_checked(folder.tokenizer_key, manifest.tokenizer))
-    for name, source in manifest.sources.items():
-        try:
-            table = read_table(folder.store, folder.validation_key(name), source.validation)
-        except DamagedError as error:
-            marker = folder.store.location(folder.marker)
-            raise DamagedError(f"{error} Delete {marker}, and run `tokenloom materialize RECIPE`.") from None
-        if drawn := len(table) and list(_draw(Ragged.from_arrow(table["input_ids"]), vocabulary, wanted)):
+    for name in manifest.sources:
+        documents = folder.held_out(manifest, name)
+        if drawn := len(documents) and list(_draw(documents, vocabulary, wanted)):
             texts[name] = drawn
     return texts
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tokenloom.configs.errors import DataError
+from tokenloom.configs.errors import DataError, blaming
 from tokenloom.configs.evaluate import EvaluateBlock, ProblemSetBlock
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.data.dataset import Record
@@ -49,10 +49,8 @@ def reader_of(block: ProblemSetBlock, whole_records: bool = False) -> Reader:
 def read_sets(block: EvaluateBlock) -> dict[str, ProblemSet]:
     sets = {}
     for name, each in block.sets.items():
-        try:
+        with blaming(f"evaluate.sets.{name}"):
             sets[name] = _read_set(each, block.max_problems)
-        except DataError as error:
-            raise DataError(f"evaluate.sets.{name}: {error}") from None
     return sets
 
 

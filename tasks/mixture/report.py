@@ -51,13 +51,14 @@ def _source(name: str, source: SourceSummary) -> Iterator[str]:
         yield f"{share:.1%} of its {source.fim_spans:,} fill-in-the-middle spans lie within one row."
     for title, labels in (("language", source.languages), ("license type", source.licenses)):
         if any(labels):
-            yield table((title, "tokens", "share"), list(_shares(labels)))
+            yield table((title, "tokens", "share"), list(shares(labels, _LABELS)))
     rows = [(reason, f"{count:,}") for reason, count in source.skipped.items()]
     yield table(("skipped", "texts, files or repositories"), rows) if rows else "Nothing was skipped."
 
 
-def _shares(labels: Mapping[str, int]) -> Iterator[Sequence[str]]:
+def shares(labels: Mapping[str, int], most: int) -> Iterator[tuple[str, str, str]]:
+    """Each label with its tokens and their share. The last of `most` rows stands for all the rest."""
     rows = [(label[:60] or "not given", tokens) for label, tokens in labels.items()]
-    if len(rows) > _LABELS:
-        rows[_LABELS - 1 :] = [(f"{len(rows) - _LABELS + 1} others", sum(tokens for _, tokens in rows[_LABELS - 1 :]))]
+    if len(rows) > most:
+        rows[most - 1 :] = [(f"{len(rows) - most + 1} others", sum(tokens for _, tokens in rows[most - 1 :]))]
     return ((label, f"{tokens:,}", f"{tokens / sum(labels.values()):.2%}") for label, tokens in rows)

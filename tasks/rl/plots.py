@@ -1,14 +1,12 @@
 """RL's curves and its timeline, as PNG pictures."""
 
-import io
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tokenloom.storage.batches import Update
 from tokenloom.storage.metrics import Metrics
 from tokenloom.storage.runs import Measurement
 from tokenloom.tasks.rl.timeline import STAGES, Timeline
-from tokenloom.tasks.train.curves import series_of
+from tokenloom.tasks.train.curves import new_figure, png_of, series_of
 
 TITLES = {
     "reward": "Mean reward",
@@ -30,7 +28,7 @@ def figures_of(update: Update) -> dict[str, float]:
 
 def plot_curves(updates: Mapping[int, Update], measurements: Sequence[Measurement]) -> bytes:
     series = series_of(Metrics(batch, figures_of(update)) for batch, update in updates.items())
-    figure = _figure(15, 5.6)
+    figure = new_figure(15, 5.6)
     figure.subplots_adjust(0.04, 0.08, 0.99, 0.94, 0.3, 0.4)
     places = iter(range(1, 11))
     if measurements:
@@ -46,7 +44,7 @@ def plot_curves(updates: Mapping[int, Update], measurements: Sequence[Measuremen
             axes.set_ylim(min(0.99, axes.get_ylim()[0]), max(1.01, axes.get_ylim()[1]))
     for axes in figure.axes:
         axes.xaxis.get_major_locator().set_params(integer=True)
-    return _png(figure)
+    return png_of(figure)
 
 
 def plot_timeline(timeline: Timeline) -> bytes:
@@ -55,7 +53,7 @@ def plot_timeline(timeline: Timeline) -> bytes:
     since = min(
         each.start for each in timeline.spans if each.batch is not None and each.batch > newest - _BATCHES_SHOWN
     )
-    figure = _figure(15, 2.8)
+    figure = new_figure(15, 2.8)
     figure.subplots_adjust(0.11, 0.18, 0.99, 0.88)
     axes = figure.add_subplot(title="Batches by stage (grey: held-out problems)", xlabel="seconds")
     for stage, batch, start, end in (each for each in timeline.spans if each.start >= since):
@@ -69,15 +67,4 @@ def plot_timeline(timeline: Timeline) -> bytes:
     ]
     axes.set_yticks(range(len(STAGES)), labels)
     axes.invert_yaxis()
-    return _png(figure)
-
-
-def _figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure
-
-    return Figure(figsize=(width, height), dpi=80)
-
-
-def _png(figure: Any) -> bytes:
-    figure.savefig(file := io.BytesIO(), format="png")
-    return file.getvalue()
+    return png_of(figure)

@@ -4,6 +4,7 @@ import io
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,9 +37,7 @@ def series_of(history: Iterable[Metrics]) -> dict[str, np.ndarray]:
 
 def plot(history: Sequence[Metrics]) -> bytes:
     """A PNG with a panel for each kind of figure, and a line for each source."""
-    from matplotlib.figure import Figure
-
-    series, figure = series_of(history), Figure(figsize=(13, 5.6), dpi=80)
+    series, figure = series_of(history), new_figure(13, 5.6)
     figure.subplots_adjust(0.05, 0.08, 0.99, 0.94, 0.25, 0.4)
     sources = list(dict.fromkeys(name.partition("/")[2] for name in ("all", *series)))
     kinds = [kind for kind in _PANELS if any(name.partition("/")[0] == kind for name in series)]
@@ -50,6 +49,16 @@ def plot(history: Sequence[Metrics]) -> bytes:
                 axes.plot(*line, color=f"C{colour}", marker=marker, linewidth=1, label=source or "all")
         if len(axes.lines) > 1:
             axes.legend()
+    return png_of(figure)
+
+
+def new_figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=80)
+
+
+def png_of(figure: Any) -> bytes:
     figure.savefig(file := io.BytesIO(), format="png")
     return file.getvalue()
 

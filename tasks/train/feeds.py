@@ -11,7 +11,6 @@ from tokenloom.configs.errors import DamagedError
 from tokenloom.storage.arrays import Indexes, Ragged
 from tokenloom.storage.examples import PackedRows, Part, Prepared, read_part
 from tokenloom.storage.mixtures import Manifest, MixtureFolder, Rows
-from tokenloom.storage.records import read_table
 from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.draws import permutation
 from tokenloom.tasks.mixture.scheduler import TokenCreditScheduler
@@ -58,19 +57,14 @@ class MixtureFeed:
         try:
             return self.folder.read_shard(self.manifest.shards[number])
         except DamagedError as error:
-            raise DamagedError(f"{error} Rebuild it with `tokenloom materialize RECIPE --shard {number}`.") from None
+            raise DamagedError(f"{error} Rebuild it with `tokenloom repair RECIPE --shard {number}`.") from None
 
     def held_out(self, rows: int) -> dict[str, Batch]:
         """Windows spread evenly over each source's held-out documents, so that no one document fills them."""
         end_of_text, seq_len = self.manifest.end_of_text, self.manifest.seq_len
         batches = {}
-        for name, source in self.manifest.sources.items():
-            try:
-                table = read_table(self.folder.store, self.folder.validation_key(name), source.validation)
-            except DamagedError as error:
-                manifest = self.folder.store.location(self.folder.marker)
-                raise DamagedError(f"{error} Delete {manifest}, and run `tokenloom materialize RECIPE`.") from None
-            stream = np.insert(Ragged.from_arrow(table["input_ids"]).values, 0, end_of_text)
+        for name in self.manifest.sources:
+            stream = np.insert(self.folder.held_out(self.manifest, name).values, 0, end_of_text)
             starts = range(0, len(stream) - 1, seq_len)
             if windows := [stream[start : start + seq_len + 1] for start in starts[:: -(-len(starts) // rows) or 1]]:
                 batches[name] = Batch.of(Ragged.of(windows), end_of_text)

@@ -1,5 +1,6 @@
 """One real run of the quickstart, on an embedded Prefect server, and all that it promises."""
 
+import gzip
 import json
 import os
 import re
@@ -11,7 +12,8 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
-from support import Api, cli, command, exact_digest, overlap, snapshot, wait_for
+from manual import commands
+from support import Api, cli, command, exact_digest, overlap, snapshot, wait_for, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenloom import load_recipe
@@ -129,6 +131,18 @@ def test_a_second_run_writes_nothing_and_imports_neither_torch_nor_prefect(home)
     assert "Nothing to do" in output and "pydantic" in imported
     assert not imported & {"torch", "prefect"}
     assert snapshot(home / "tokenloom-store") == before
+
+
+def test_the_manuals_commands_run(home, api):
+    """All but those that serve until Ctrl-C, or need another machine, a cloud or a vision model."""
+    write_jsonl(home / "HumanEval.jsonl", [{"task_id": 1, "text": "y", "test_list": ["assert y == 1"]}])
+    (home / "HumanEval.jsonl.gz").write_bytes(gzip.compress((home / "HumanEval.jsonl").read_bytes()))
+    write_jsonl(home / "samples.jsonl", [{"task_id": 1, "completion": "y = 1"}])
+    elsewhere = re.compile(r"^(ui|serve|deploy)\b|s3://|tcp://|rendezvous|--image")
+    lines = [words for words in commands() if not elsewhere.search(" ".join(words))]
+    assert len(lines) > 10
+    for words in lines:
+        assert cli(*words, cwd=home)
 
 
 def test_status_and_verify_find_all_done_and_sound(home):

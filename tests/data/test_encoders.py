@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tokenloom.tasks.data.encoders import Encoder
+from tokenloom.tasks.data.encoders import TextEncoder
 
 PIECES = ["1", "23", " ", "  ", "\n", "x", "é", "²", "½", "٣", "Ⅷ", "'s", ".", "<|endoftext|>"]
 
@@ -17,7 +17,7 @@ def test_a_tokenizer_that_sets_digits_apart_gives_the_reference_ids_on_the_fast_
         [a + b + c for a in PIECES for b in PIECES for c in PIECES], trainers.BpeTrainer(**options)
     )
     reference.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), bytes_])
-    ours, reference.encode_special_tokens = Encoder(reference.to_str().encode()), True
+    ours, reference.encode_special_tokens = TextEncoder(reference.to_str().encode()), True
     assert ours._is_rewritten
 
     @given(st.lists(st.lists(st.sampled_from(PIECES)).map("".join), max_size=6))

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from huggingface_hub import try_to_load_from_cache
+from manual import examples
 from pictures import COLOURS, patch, tiny_encoder
 from PIL import Image
 from support import project, write_jsonl
@@ -130,6 +131,9 @@ def test_the_export_is_a_llava_model_that_gives_our_ids_pixels_and_logits(seeing
 
     theirs, report = LlavaForConditionalGeneration.from_pretrained(f"{folder.location}/model", output_loading_info=True)
     assert not any(report.values())
+    ((_, example),) = examples("python", "tuning.md")
+    exec(example, shown := {"folder": f"{folder.location}/model"})
+    assert shown["model"].config == theirs.config
     first, second = ({"type": "image", "image": Image.open(pictures / f"q-{number}.png")} for number in (198, 199))
     turns = [
         {"role": "user", "content": [first, {"type": "text", "text": ","}, second]},

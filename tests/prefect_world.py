@@ -1,0 +1,89 @@
+"""A whole Prefect server, with its scheduler, automations and UI, and what users do to it."""
+
+import os
+import re
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+from uuid import UUID
+
+import psutil
+from servers import Server
+from support import Api, answered, is_alive, wait_for
+
+from tokenloom.tasks.processes import Child
+
+QUICK = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+
+
+@dataclass
+class World(Api):
+    @property
+    def ui(self):
+        return self.url.removesuffix("/api")
+
+    def call(self, path, body=None, method="POST"):
+        response = answered(method, f"{self.url}/{path}", body)
+        return response.json() if response.content else None
+
+    def deployment(self, name):
+        return self.call(f"deployments/name/{name}", method="GET")
+
+    def start(self, deployment, **parameters):
+        return self.call(f"deployments/{self.deployment(deployment)['id']}/create_flow_run", {"parameters": parameters})
+
+    def read(self, run):
+        return self.call(f"flow_runs/{run['id']}", method="GET")
+
+    def ended(self, run):
+        return poll(lambda: (now := self.read(run))["state_type"] in ENDED and now)
+
+    def cancel(self, run):
+        self.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
+
+    def logs(self, run):
+        return [each["message"] for each in self._all("logs", logs={"flow_run_id": {"any_": [run["id"]]}})]
+
+    def everything(self):
+        """All that the server holds about runs, as one text."""
+        return str([self._all(kind) for kind in ("flow_runs", "task_runs", "deployments", "logs", "artifacts")])
+
+
+def poll(condition):
+    return wait_for(condition, seconds=240, every=0.3)
+
+
+@contextmanager
+def whole_server(home):
+    with mock.patch.dict(os.environ, PREFECT_HOME=str(home)):
+        server = Child("Prefect server", "tokenloom.server").__enter__()
+    try:
+        yield World(server.call("start_whole", 0))
+    finally:
+        server.__exit__()
+
+
+def worker(pool, folder):
+    """It has the installed package and the environment, and none of the project's files."""
+    folder.mkdir()
+    words = [sys.executable, "-P", "-m", "prefect", "worker", "start", "--pool", pool, "--install-policy", "never"]
+    return Server(words, cwd=folder, env=os.environ | QUICK)
+
+
+def processes_below(*roots):
+    return [each for root in roots for each in root.children(recursive=True) if is_alive(each)]
+
+
+def processes_of(run):
+    """Wherever they are: a process whose parent was killed is below no worker."""
+    found = psutil.process_iter(["environ"])
+    ids = ((each, (each.info["environ"] or {}).get("PREFECT__FLOW_RUN_ID")) for each in found)
+    return [each for each, id in ids if id and UUID(id) == UUID(run["id"]) and is_alive(each)]
+
+
+def flow_process(run):
+    """The process that runs a deployment's flow, which is the last that Prefect starts for it."""
+    prefects = (each for each in processes_of(run) if re.search(r" -m prefect\b", " ".join(each.cmdline())))
+    return max(prefects, key=lambda each: each.create_time())
