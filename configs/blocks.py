@@ -16,7 +16,12 @@ class Operational:
 
 class Block(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True, serialize_by_alias=True
+        field_title_generator=lambda name, field: field.alias or name,  # or Prefect's form calls a block "Field"
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+        serialize_by_alias=True,
     )
 
 

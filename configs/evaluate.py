@@ -59,6 +59,7 @@ class EvaluateBlock(Block):
     sandbox: SandboxBlock | None = None
     """The default is `rl.sandbox`, if the recipe has RL."""
     device: Annotated[Device, Operational] = "auto"
+    """auto, cpu, cuda or cuda:N."""
     threads: Annotated[Count | None, Operational] = None
     """CPU threads of the model's process. The default is one for each core."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], Operational] = "auto"

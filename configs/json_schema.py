@@ -39,13 +39,10 @@ class _AsTyped(GenerateJsonSchema):
         block["properties"] = {key: _removable(each) for key, each in block["properties"].items()}
         return block
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
 
 def _removable(field: JsonSchemaValue) -> JsonSchemaValue:
     about = {key: field[key] for key in _ABOUT if not isinstance(field.get(key), dict | None)}
-    return about | _any_of({key: value for key, value in field.items() if key not in _ABOUT}, _NULL)
+    return about | _any_of({key: value for key, value in field.items() if key not in (*_ABOUT, "title")}, _NULL)
 
 
 def _any_of(*schemas: JsonSchemaValue) -> JsonSchemaValue:

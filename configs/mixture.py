@@ -36,7 +36,9 @@ class FiltersBlock(Block):
     min_score: Score | None = None
     """Keep what has this `score` or more."""
     min_chars: Count | None = None
+    """Drop a text or a file that is shorter."""
     max_chars: Count | None = None
+    """Drop a text or a file that is longer."""
     max_repository_tokens: Count | None = None
     """Keep a repository's files, in order, as long as each fits within this many tokens in all."""
     drop_repeated_paths: bool = True
@@ -59,6 +61,7 @@ class SourceBlock(Block):
     share: Share
     """The source's part of the mixture's tokens."""
     dataset: SingleSet
+    """Where its records are."""
     kind: Literal["text", "repository"] = "text"
     """Whether a record is one text, or a repository of files."""
     fim_rate: Rate = 0.0
@@ -68,6 +71,7 @@ class SourceBlock(Block):
     epochs: Annotated[Count, Field(le=1000)] = 1
     """How many times the source may be used to reach its quota. Each repeat is reshuffled."""
     filters: FiltersBlock = FiltersBlock()
+    """What to drop of them."""
 
     @property
     def needs(self) -> tuple[str, ...] | None:
@@ -106,6 +110,7 @@ class TrainTokenizerBlock(Block):
 
 class TokenizerBlock(Block):
     train: TrainTokenizerBlock | None = None
+    """Train a byte-level BPE on the sources."""
     load: Annotated[Location | None, Operational] = None
     """A tokenizer.json, a folder that holds one, or a model on the Hub."""
 
@@ -120,11 +125,13 @@ class MixtureBlock(Block):
     name: Annotated[RunName | None, Operational] = None
     """Recipes that give one name share the mixture. The default is the recipe's name."""
     seed: Whole = 0
+    """Seeds the order, the holdout and fill-in-the-middle."""
     total_tokens: Count
     """Supervised tokens over all sources."""
     seq_len: Annotated[Count, Field(le=2**20)] = 2048
     """Supervised tokens in a row."""
     shard_rows: Count = 32768
+    """Rows in a shard."""
     turn_rows: Count = 1
     """Rows in one turn of the scheduler."""
     holdout: Holdout = 0.001
@@ -132,8 +139,11 @@ class MixtureBlock(Block):
     unit_bytes: Annotated[Count, Field(ge=1000)] = 32_000_000
     """How much of a source file one task tokenizes."""
     tokenizer: TokenizerBlock = TokenizerBlock(train=TrainTokenizerBlock())
+    """One to train, or one to load."""
     sources: Annotated[dict[Name, SourceBlock], Field(min_length=1)]
+    """By name. Their shares sum to exactly 1."""
     decontaminate: DecontaminateBlock | None = None
+    """Drop what overlaps evaluation sets."""
     workers: Annotated[Count | None, Operational] = None
     """Worker processes. The default is one for each core."""
     scheduler: Annotated[Address | None, Operational] = None

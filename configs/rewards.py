@@ -27,6 +27,8 @@ class SandboxBlock(Block):
     isolation: Annotated[Literal["kernel", "none"], Operational] = "kernel"
     """`none` runs generated code with your own rights."""
     cpu_seconds: Positive = 3.0
+    """CPU time of one run of a program."""
     memory_mb: Annotated[Count, Field(ge=64)] = 512
+    """Its address space, with the interpreter."""
     workers: Annotated[Count | None, Operational] = None
     """Answers graded at once. The default is one for each core."""

@@ -23,6 +23,7 @@ class RlBlock(StageBlock):
     mode: ClassVar[str] = "rl"
 
     dataset: DatasetBlock
+    """Where the problems are."""
     batches: Annotated[Count, Operational] = 200
     """Raising it continues a finished run."""
     groups: Count = 32
@@ -32,7 +33,9 @@ class RlBlock(StageBlock):
     max_lag: Whole = 2
     """How many versions the sampler may be behind the trainer. 0 is on-policy."""
     max_new_tokens: Count = 256
+    """The most tokens in a sample."""
     temperature: Positive = 1.0
+    """Of the sampling."""
     top_p: Annotated[Rate, Field(gt=0)] = 1.0
     """Draw only from the likeliest tokens that together have this probability."""
     stop: Texts = []  # noqa: RUF012
@@ -42,6 +45,7 @@ class RlBlock(StageBlock):
     prefill: str = ""
     """Text that opens every answer, such as a code fence. The model continues it."""
     learning_rate: Positive = 1e-6
+    """The same for every batch."""
     kl: Weight = 0.0
     """The weight of a KL term to the starting model."""
     holdout: Holdout = 0.05
@@ -57,6 +61,10 @@ class RlBlock(StageBlock):
     deterministic: Annotated[bool, Operational] = False
     """Use only GPU kernels that repeat bit for bit. Those of a CPU always do."""
     reward: RewardBlock = RewardBlock()
+    """How an answer is rewarded."""
     sandbox: SandboxBlock = SandboxBlock()
+    """The limits under which answers run."""
     sampler: Annotated[WorkerBlock, Operational] = WorkerBlock()
+    """Where the sampler runs."""
     trainer: Annotated[WorkerBlock, Operational] = WorkerBlock()
+    """Where the trainer runs."""

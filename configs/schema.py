@@ -30,13 +30,21 @@ class Recipe(Block):
     seed: Whole = 0
     """Seeds the weights, the order of SFT and RL, and sampling. The mixture has its own."""
     mixture: MixtureBlock | None = None
+    """The exact token mixture, stored as Parquet shards."""
     model: ModelBlock = ModelBlock()
+    """The shape of a new model, or a model to load."""
     pretrain: PretrainBlock | None = None
+    """Pretraining on the mixture."""
     sft: SftBlock | None = None
+    """Fine-tuning on conversations."""
     rl: RlBlock | None = None
+    """RL on problems whose answers can be graded."""
     vlm: VlmBlock | None = None
+    """Aligning a vision encoder's projector on captions."""
     vlm_sft: VlmSftBlock | None = None
+    """Fine-tuning on conversations with images."""
     evaluate: EvaluateBlock | None = None
+    """Scoring the models, and writing their cards."""
 
     @property
     def stages(self) -> tuple[str, ...]:

@@ -33,14 +33,19 @@ class ModelBlock(Block):
     revision: Annotated[Location | None, Operational] = None
     """A branch, tag or commit of the model on the Hub."""
     layers: Count = 12
+    """The decoder's layers."""
     width: Count = 768
+    """The size of a hidden state."""
     heads: Count = 12
+    """Attention heads in a layer."""
     kv_heads: Count | None = None
     """Key and value heads. The default is `heads`."""
     ffn_width: Count | None = None
     """The default is 8/3 of `width`, rounded up to a multiple of 64."""
     rope_theta: Positive = 10_000.0
+    """The base of the rotary positions."""
     tie_embeddings: bool = True
+    """Use the embedding as the output layer too."""
 
     @model_validator(mode="after")
     def _loaded_or_shaped(self) -> Self:
@@ -64,9 +69,11 @@ class StageBlock(Block):
     start: Annotated[StageOfRun | None, Operational] = Field(None, alias="from")
     """Another run's model to start from, as RUN/STAGE."""
     learning_rate: Positive
+    """At its peak."""
     grad_clip: Positive = 1.0
     """The largest gradient norm."""
     device: Annotated[Device, Operational] = "auto"
+    """auto, cpu, cuda or cuda:N."""
     threads: Annotated[Count | None, Operational] = None
     """CPU threads of each process. The default shares the cores among the stage's processes."""
     micro_rows: Annotated[Count | None, Operational] = None
@@ -83,8 +90,11 @@ class SupervisedBlock(StageBlock):
     decay: Rate = 0.2
     """The share of steps in the decay of `wsd`."""
     weight_decay: Rate = 0.1
+    """Of the matrices. Norms and biases have none."""
     checkpoint_every: Annotated[Count, Operational] = 1000
+    """Steps between checkpoints."""
     keep_checkpoints: Annotated[Count, Field(ge=2), Operational] = 2
+    """How many of the newest are kept."""
     keep_every: Annotated[Count | None, Operational] = None
     """Also keep a checkpoint of every so many steps for good, to branch from."""
     eval_every: Annotated[Count, Operational] = 1000
@@ -116,7 +126,9 @@ class SupervisedBlock(StageBlock):
 
 class PretrainBlock(SupervisedBlock):
     batch_rows: Count = 256
+    """Rows in a step, over all ranks."""
     learning_rate: Positive = 6e-4
+    """At its peak."""
     stop_after_tokens: Count | None = None
     """End with the step that reaches so many tokens. The schedule spans only those steps."""
     from_step: Count | None = None
@@ -124,6 +136,7 @@ class PretrainBlock(SupervisedBlock):
     read_ahead: Annotated[Count, Operational] = 2
     """Shards that each rank fetches before it needs them."""
     nodes: Annotated[Count, Operational] = 1
+    """Machines that train together."""
     node_rank: Annotated[Whole, Operational] = 0
     """This node's number, from 0."""
     rendezvous: Annotated[Endpoint | None, Operational] = None

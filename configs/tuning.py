@@ -15,7 +15,9 @@ class SftBlock(SupervisedBlock):
     mode: ClassVar[str] = "sft"
 
     dataset: DatasetBlock
+    """Where the conversations are."""
     epochs: Count = 2
+    """Passes over them."""
     seq_len: Count | None = None
     """Tokens in a packed row. The default, and the most, is the model's context."""
     overlong: Literal["drop", "cut"] = "drop"
@@ -23,7 +25,9 @@ class SftBlock(SupervisedBlock):
     chat_template: ChatTemplateName = "own"
     """`own` keeps the starting model's template, if it has one."""
     batch_rows: Count = 32
+    """Rows in a step, over all ranks."""
     learning_rate: Positive = 1e-4
+    """At its peak."""
     holdout: Holdout = 0.01
     """The share of conversations kept for validation."""
 
@@ -41,8 +45,11 @@ class VlmBlock(VisionBlock):
     mode: ClassVar[str] = "vlm"
 
     epochs: Count = 1
+    """Passes over them."""
     learning_rate: Positive = 1e-3
+    """At its peak."""
     weight_decay: Rate = 0.0
+    """Of the matrices. Norms and biases have none."""
 
 
 class VlmSftBlock(VisionBlock):

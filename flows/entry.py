@@ -51,7 +51,9 @@ def recipe_flow(
         def run_name() -> str:
             return run_name_of(_dated(flow_run.parameters["recipe"]), stage or work.__name__)
 
-        return flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
+        made = flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
+        made.parameters.properties["recipe"]["position"] = len(made.parameters.properties)  # its form is long
+        return made
 
     return decorate
 

@@ -43,6 +43,9 @@ class World(Api):
     def cancel(self, run):
         self.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
 
+    def artifact(self, key):
+        return self.call("artifacts/filter", {"artifacts": {"key": {"any_": [key]}}, "sort": "CREATED_DESC"})[0]
+
     def logs(self, run):
         return [each["message"] for each in self._all("logs", logs={"flow_run_id": {"any_": [run["id"]]}})]
 

@@ -10,6 +10,7 @@ from support import RECIPE
 from tokenloom import RecipeError, load_recipe
 from tokenloom.configs.json_schema import recipe_schema
 from tokenloom.configs.recipes import BUNDLED
+from tokenloom.configs.schema import Recipe
 
 SCHEMA = json.loads(recipe_schema())
 
@@ -75,3 +76,9 @@ def test_a_mistake_is_marked_by_the_schema_as_by_the_loader(extending, text):
     with pytest.raises(RecipeError):
         load_recipe(path := extending(text))
     assert len(complaints(path.read_text())) == 1
+
+
+def test_every_key_has_its_name_and_a_description_in_prefects_form():
+    schema = Recipe.model_json_schema()
+    fields = [each for block in (schema, *schema["$defs"].values()) for each in block["properties"].items()]
+    assert [key for key, field in fields if field.get("title") != key or not field.get("description")] == []

@@ -105,9 +105,7 @@ def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_g
     assert pools == dict.fromkeys(recipe.stages, "gpu") | {"mixture": "cpu"}
 
     for key in ("mixtures-pooled-report", "pooled-evaluate-samples"):
-        page.goto(
-            f"{world.ui}/v2/artifacts/artifact/{world.call(f'artifacts/{key}/latest', method='GET')['latest_id']}"
-        )
+        page.goto(f"{world.ui}/v2/artifacts/artifact/{world.artifact(key)['id']}")
         expect(page.get_by_text(MARKUP.partition(" ```")[0]).first).to_be_visible()
         expect(page.locator("img[src=x], a[href=y], strong:text-is('b')")).to_have_count(0)
 
@@ -154,7 +152,8 @@ def test_a_cancel_and_a_kill_leave_no_process_and_lose_nothing_finished(site, wo
             poll(gate.reached.is_set)
             # RL rewrites a marker when it drops the optimizer's state, so a checkpoint goes by its weights.
             markers = [key for key in store.keys(folder.folder) if re.search(FINISHED, key)]
-            assert (finished := [key.replace("checkpoint.json", "model.safetensors") for key in markers])
+            finished = [key.replace("checkpoint.json", "model.safetensors") for key in markers]
+            assert finished
             kept = dict.fromkeys(map(folder.key, finished), len(site.proxy.requests)) | kept
             stop(run, child := world.flow_runs(f"stopped-{stage}")[-1])
             gate.opened.set()
