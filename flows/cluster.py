@@ -11,7 +11,7 @@ from uuid import uuid4
 import dask.config
 from distributed import LocalCluster
 from distributed.protocol.pickle import dumps
-from prefect import Task
+from prefect import Flow, Task
 from prefect.context import FlowRunContext, serialize_context
 from prefect.futures import PrefectConcurrentFuture, PrefectFuture
 from prefect.runtime import flow_run
@@ -57,7 +57,10 @@ class _Cluster(DaskTaskRunner):
 
     @cached_property
     def _flow_context(self) -> bytes:
-        return dumps(serialize_context())
+        """Workers need only the flow's name. Its function would be pickled whole, with every global that it uses."""
+        context = serialize_context()
+        context["flow_run_context"]["flow"] = Flow(lambda: None, name=flow_run.flow_name)
+        return dumps(context)
 
     def submit(  # type: ignore[override]
         self,

@@ -1,6 +1,7 @@
 """What every flow does around its work: its name and tags, its checks, its progress, and how it ends when it fails."""
 
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -34,12 +35,14 @@ def recipe_flow(
 
     def decorate(work: Callable[..., None]) -> Flow[..., Any]:
         @functools.wraps(work)
-        def entered(recipe: Recipe, *arguments: Any, **named: Any) -> Any:
-            recipe, log = _dated(recipe), get_run_logger()
+        def entered(*arguments: Any, **named: Any) -> Any:
+            given = inspect.signature(work).bind(*arguments, **named).arguments
+            recipe, log = _dated(given.pop("recipe")), get_run_logger()
             try:
-                with tags(*tags_of(recipe), *filter(None, [stage])), watched_by(ProgressArtifacts(recipe.name)):
-                    if not is_deployed() or _has_work(recipe, stage, flow_run.parameters.get("shards") or ()):
-                        work(recipe, *arguments, **named)
+                bars = ProgressArtifacts(recipe.name, stage or work.__name__)
+                with tags(*tags_of(recipe), *filter(None, [stage])), watched_by(bars):
+                    if not is_deployed() or _has_work(recipe, stage, given.get("shards") or ()):
+                        work(recipe=recipe, **given)
             except Exception as error:
                 known = other_fault(error) if is_s3_error(error) else error
                 if not isinstance(known, TokenloomError):
@@ -51,9 +54,7 @@ def recipe_flow(
         def run_name() -> str:
             return run_name_of(_dated(flow_run.parameters["recipe"]), stage or work.__name__)
 
-        made = flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
-        made.parameters.properties["recipe"]["position"] = len(made.parameters.properties)  # its form is long
-        return made
+        return flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
 
     return decorate
 

@@ -40,12 +40,12 @@ def materialize(recipe: Recipe, shards: list[int] | None = None) -> None:
 
 
 @recipe_flow(None, Processes(cluster_class=local_cluster))
-def repair(recipe: Recipe, shards: list[int] | None = None) -> None:
+def repair(shards: list[int] | None = None, *, recipe: Recipe) -> None:  # so that the UI's form starts with `shards`
     """Rebuild shards that are damaged or missing.
 
     Args:
-        recipe: The run's settings.
         shards: The shards' numbers. Without any, every shard is read and checked.
+        recipe: The run's settings.
     """
     folder, log = mixture_folder(recipe), get_run_logger()
     check_repair(recipe, shards or ())

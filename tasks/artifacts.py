@@ -39,8 +39,8 @@ class Artifacts:
 class ProgressArtifacts:
     """A bar in the UI for each one in the terminal."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, stage: str) -> None:
+        self._name, self._stage = name, stage
         self._ids: dict[str, UUID] = {}
 
     def __call__(self, label: str, share: float, text: str) -> None:
@@ -49,9 +49,8 @@ class ProgressArtifacts:
             if label in self._ids:
                 update_progress_artifact(self._ids[label], percent, description)
             else:
-                self._ids[label] = create_progress_artifact(
-                    percent, _key(f"{self._name}-{label}-progress"), description
-                )
+                key = _key("-".join([self._name, *dict.fromkeys([self._stage, label]), "progress"]))
+                self._ids[label] = create_progress_artifact(percent, key, description)
 
 
 def _key(name: str) -> str:

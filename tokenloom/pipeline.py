@@ -42,7 +42,7 @@ def repair(recipe: Recipe, shards: Sequence[int] = ()) -> None:
     with _on_prefect(recipe, recipe.mixture):
         from tokenloom.flows import mixture
 
-        mixture.repair(recipe, list(shards))
+        mixture.repair(list(shards), recipe=recipe)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ TITLES = {
     "grad_norm": "Gradient norm",
     "kl": "KL to the starting model",
 }
-_BATCHES_SHOWN = 40
+_BATCHES_SHOWN = 24
 
 
 def figures_of(update: Update) -> dict[str, float]:
@@ -28,17 +28,18 @@ def figures_of(update: Update) -> dict[str, float]:
 
 def plot_curves(updates: Mapping[int, Update], measurements: Sequence[Measurement]) -> bytes:
     series = series_of(Metrics(batch, figures_of(update)) for batch, update in updates.items())
-    figure = new_figure(15, 5.6)
-    figure.subplots_adjust(0.04, 0.08, 0.99, 0.94, 0.3, 0.4)
+    rows = 4 if "kl" in series else 3
+    figure = new_figure(2.5 * rows)
+    figure.subplots_adjust(0.08, 0.07, 0.98, 0.95, 0.35, 0.55)
     places = iter(range(1, 11))
     if measurements:
-        axes = figure.add_subplot(2, 5, next(places), title="Held-out pass rate, 95% interval", xlabel="version")
+        axes = figure.add_subplot(rows, 3, next(places), title="Held-out pass rate (95%)", xlabel="version")
         versions = [each.step for each in measurements]
         rate, low, high = ([each.values[name] for each in measurements] for name in ("pass rate", "low", "high"))
         axes.vlines(versions, low, high, alpha=0.4)
         axes.plot(versions, rate, marker="o")
     for name in (name for name in TITLES if name in series):
-        axes = figure.add_subplot(2, 5, next(places), title=TITLES[name], xlabel="batch")
+        axes = figure.add_subplot(rows, 3, next(places), title=TITLES[name], xlabel="batch")
         axes.plot(*series[name], marker="." if len(updates) < 30 else "", linewidth=1)
         if name == "ratio":  # or rounding alone would fill the panel
             axes.set_ylim(min(0.99, axes.get_ylim()[0]), max(1.01, axes.get_ylim()[1]))
@@ -53,13 +54,13 @@ def plot_timeline(timeline: Timeline) -> bytes:
     since = min(
         each.start for each in timeline.spans if each.batch is not None and each.batch > newest - _BATCHES_SHOWN
     )
-    figure = new_figure(15, 2.8)
-    figure.subplots_adjust(0.11, 0.18, 0.99, 0.88)
+    figure = new_figure(3)
+    figure.subplots_adjust(0.16, 0.18, 0.99, 0.88)
     axes = figure.add_subplot(title="Batches by stage (grey: held-out problems)", xlabel="seconds")
     for stage, batch, start, end in (each for each in timeline.spans if each.start >= since):
         row, colour = STAGES.index(stage), "0.8" if batch is None else f"C{(0, 1, 2, 3, 4, 9)[batch % 6]}"
         axes.barh(row, end - start, 0.7, start, color=colour)
-        if batch is not None and end - start > (timeline.seconds - since) / 80:
+        if batch is not None and end - start > (timeline.seconds - since) / 50:
             axes.text((start + end) / 2, row, batch, color="white", ha="center", va="center", size=8)
     idle = [timeline.seconds - timeline.busy(stage) for stage in STAGES]
     labels = [

@@ -18,7 +18,7 @@ _PANELS = {
     "learning_rate": "Learning rate",
     "tokens_per_second": "Tokens/s",
     "mfu": "MFU",
-    "data_wait": "Share of a step waiting for data",
+    "data_wait": "Share waiting for data",
 }
 _POINTS = 200
 
@@ -35,14 +35,19 @@ def series_of(history: Iterable[Metrics]) -> dict[str, np.ndarray]:
     }
 
 
+def title_of(name: str) -> str:
+    kind, _, source = name.partition("/")
+    return ", ".join(filter(None, [_PANELS.get(kind, kind.replace("_", " ").capitalize()), source]))
+
+
 def plot(history: Sequence[Metrics]) -> bytes:
     """A PNG with a panel for each kind of figure, and a line for each source."""
-    series, figure = series_of(history), new_figure(13, 5.6)
-    figure.subplots_adjust(0.05, 0.08, 0.99, 0.94, 0.25, 0.4)
+    series, figure = series_of(history), new_figure(7.5)
+    figure.subplots_adjust(0.08, 0.07, 0.98, 0.95, 0.35, 0.5)
     sources = list(dict.fromkeys(name.partition("/")[2] for name in ("all", *series)))
     kinds = [kind for kind in _PANELS if any(name.partition("/")[0] == kind for name in series)]
     for number, kind in enumerate(kinds, 1):
-        axes = figure.add_subplot(2, 4, number, title=_PANELS[kind], xlabel="step")
+        axes = figure.add_subplot(3, 3, number, title=_PANELS[kind], xlabel="step")
         for colour, source in enumerate(sources):
             if (line := series.get(f"{kind}/{source}" if source else kind)) is not None:
                 marker = "." if line.shape[1] < 30 else ""
@@ -52,10 +57,11 @@ def plot(history: Sequence[Metrics]) -> bytes:
     return png_of(figure)
 
 
-def new_figure(width: float, height: float) -> Any:
+def new_figure(height: float) -> Any:
+    """Narrow enough that its text can be read in Prefect's pane for an artifact."""
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), dpi=80)
+    return Figure(figsize=(9.5, height), dpi=90)
 
 
 def png_of(figure: Any) -> bytes:

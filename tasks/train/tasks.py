@@ -13,6 +13,7 @@ from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.artifacts import Artifacts
 from tokenloom.tasks.policy import stage_task
 from tokenloom.tasks.progress import console
+from tokenloom.tasks.train.curves import title_of
 from tokenloom.tasks.train.job import TrainJob
 from tokenloom.tasks.train.launch import Launch, Notice
 from tokenloom.tasks.train.monitor import Monitor, held_out_text
@@ -47,4 +48,5 @@ def train(block: SupervisedBlock, ranks: Launch, job: TrainJob) -> None:
 def _publish(folder: RunFolder, plot: bytes, newest: Mapping[str, float]) -> None:
     artifacts = Artifacts(folder, f"step {newest['step']:,}")
     artifacts.picture("curves", plot)
-    artifacts.table("figures", [{"figure": figure, "value": round(value, 6)} for figure, value in newest.items()])
+    rounded = {name: round(value) if value >= 1000 else float(f"{value:.4g}") for name, value in newest.items()}
+    artifacts.table("figures", [{"figure": title_of(name), "value": value} for name, value in rounded.items()])

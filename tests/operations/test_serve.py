@@ -67,13 +67,14 @@ def test_served_runs_are_dated_never_overlap_tell_of_failures_and_repair(world, 
         assert (world.ended(first)["name"], world.ended(first)["state_name"]) == (name, "Completed")
         assert {"tokenloom", name} <= set(world.flow_runs(f"{name}-mixture")[0]["tags"])
         bars = {each["key"]: each["data"] for each in world.call("artifacts/filter") if each["type"] == "progress"}
-        assert bars[f"{name}-assemble-progress"] == 100
+        assert bars[f"{name}-mixture-assemble-progress"] == 100
 
         recipe = project(tmp_path, f"name={name}")
         damage(mixture_folder(recipe), 1)
         idle, repair = world.start("run/daily-date"), world.start("repair/daily-date")
         assert [world.ended(each)["state_name"] for each in (idle, repair)] == ["Completed"] * 2
         assert len(world.flow_runs(f"{name}-mixture")) == 1
+        poll(lambda: "manifest" in world.task_runs(f"{name}-repair"))  # task runs are recorded a second later
         assert [task for task in world.task_runs(f"{name}-repair") if task.startswith("shard")] == ["shard-00001"]
         assert exact_digest(recipe) == unbroken
 
