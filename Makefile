@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+JOBS ?= 3
 LOWEST ?= .venv/lowest
 
 .PHONY: run test lint lowest install
@@ -8,7 +9,7 @@ run: install
 	$(BIN)/tokenloom run quickstart
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -34,7 +34,7 @@ def watch_heartbeats() -> None:
         within=timedelta(seconds=SILENCE_SECONDS),
     )
     message = "The run's process or its machine is gone. Finished work is kept, and a retry or the next run resumes it."
-    crash = ChangeFlowRunState(state=StateType.CRASHED, message=message)
+    crash = ChangeFlowRunState(name=None, state=StateType.CRASHED, message=message, force=False)
     _replace(name := f"{TAG}: mark silent runs as crashed", AutomationCore(name=name, trigger=trigger, actions=[crash]))
 
 

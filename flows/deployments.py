@@ -18,7 +18,8 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.flows.automations import HEARTBEAT_SECONDS
 from tokenloom.flows.entry import TAG, ZONE_VARIABLE
 from tokenloom.flows.mixture import materialize, repair
-from tokenloom.flows.run import STAGE_FLOWS, run
+from tokenloom.flows.run import run
+from tokenloom.flows.stages import flow_of
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Pools:
 def deployments_of(recipe: Recipe, timing: Timing, pools: Pools | None = None) -> list[RunnerDeployment]:
     """`run` comes first, and alone has the schedule. Each runs once at a time."""
     name, deployments = re.sub("[{}]", "", recipe.name), []
-    for flow in (run, *(STAGE_FLOWS[stage] for stage in recipe.stages), *([repair] if recipe.mixture else [])):
+    for flow in (run, *map(flow_of, recipe.stages), *([repair] if recipe.mixture else [])):
         # A scheduled run that meets the one before has nothing to add. A stage waits, since its parent waits for it.
         collision = ConcurrencyLimitStrategy.CANCEL_NEW if flow is run else ConcurrencyLimitStrategy.ENQUEUE
         parameters = {"recipe": recipe.model_dump(mode="json", exclude_none=True)}
@@ -83,7 +84,7 @@ def deployments_of(recipe: Recipe, timing: Timing, pools: Pools | None = None) -
                 concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=collision),
                 parameters=parameters | ({"deployments": name} if pools and flow is run else {}),
                 tags=[TAG, name],
-                work_pool_name=pools and (pools.cpu if flow in (run, materialize, repair) else pools.gpu),
+                work_pool_name=(pools.cpu if flow in (run, materialize, repair) else pools.gpu) if pools else None,
                 job_variables={"env": timing.environment} if pools else None,
                 entrypoint_type=EntrypointType.MODULE_PATH,
             )

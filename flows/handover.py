@@ -19,7 +19,7 @@ def run_deployed(deployment: str, recipe: Recipe, stage: str) -> None:
     """`run_deployment` alone would return quietly from a failed run, and leave a cancelled parent's child running."""
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_none=True)}
     try:
-        child: FlowRun = run_deployment(
+        child: FlowRun = run_deployment(  # type: ignore[assignment]
             deployment,
             parameters=parameters,
             flow_run_name=run_name_of(recipe, stage),

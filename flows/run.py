@@ -1,29 +1,14 @@
 """The parent flow, which triggers each unfinished stage as a subflow: in its own process, or on a work pool."""
 
-from typing import Any
-
-from prefect import Flow, get_run_logger
+from prefect import get_run_logger
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.entry import is_deployed, recipe_flow
-from tokenloom.flows.evaluate import evaluate
 from tokenloom.flows.handover import run_deployed
-from tokenloom.flows.mixture import materialize
-from tokenloom.flows.rl import rl
-from tokenloom.flows.training import pretrain, sft, vlm, vlm_sft
+from tokenloom.flows.stages import flow_of
 from tokenloom.tasks.bindings import check_binding
 from tokenloom.tasks.preflight import preflight
 from tokenloom.tasks.stages import is_done
-
-STAGE_FLOWS: dict[str, Flow[..., Any]] = {
-    "mixture": materialize,
-    "pretrain": pretrain,
-    "sft": sft,
-    "rl": rl,
-    "vlm": vlm,
-    "vlm_sft": vlm_sft,
-    "evaluate": evaluate,
-}
 
 
 @recipe_flow(None)
@@ -44,8 +29,8 @@ def run(recipe: Recipe, deployments: str | None = None) -> None:
             continue
         worked = True
         if deployments:
-            run_deployed(f"{STAGE_FLOWS[stage].name}/{deployments}", recipe, stage)
+            run_deployed(f"{flow_of(stage).name}/{deployments}", recipe, stage)
         else:
-            STAGE_FLOWS[stage](recipe)
+            flow_of(stage)(recipe)
     if not worked:
         get_run_logger().info("Nothing to do: the store already has all of it.")

@@ -3,7 +3,7 @@
 import base64
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from prefect.artifacts import (
@@ -50,7 +50,7 @@ class ProgressArtifacts:
                 update_progress_artifact(self._ids[label], percent, description)
             else:
                 key = _key("-".join([self._name, *dict.fromkeys([self._stage, label]), "progress"]))
-                self._ids[label] = create_progress_artifact(percent, key, description)
+                self._ids[label] = cast(UUID, create_progress_artifact(percent, key, description))
 
 
 def _key(name: str) -> str:

@@ -1,5 +1,6 @@
 """Child processes that hold an object, answer calls on it, and die with their parent."""
 
+import gc
 import os
 import pkgutil
 import re
@@ -9,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
@@ -65,9 +67,29 @@ def spawn(function: str, *args: object, pass_fds: Sequence[int] = ()) -> subproc
     )
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """A fifth of the time of importing Prefect or torch goes to looking for garbage, of which they make none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _imported(target: str) -> Any:
+    """For a child, whose modules stay until its end, and so need never be walked by the collector."""
+    with importing():
+        found = pkgutil.resolve_name(target)
+        gc.freeze()
+    return found
+
+
 def run_as_child(parent: int, function: str, args: Sequence[object]) -> None:
     threading.Thread(target=exit_when_orphaned, args=[parent], daemon=True).start()
-    pkgutil.resolve_name(function)(*args)
+    _imported(function)(*args)
 
 
 class Child:
@@ -137,7 +159,7 @@ class Child:
 
 def serve(descriptor: int, name: str, target: str) -> None:
     """The child's side."""
-    pipe, make, held = Connection(descriptor), pkgutil.resolve_name(target), None
+    pipe, make, held = Connection(descriptor), _imported(target), None
     try:
         args = pipe.recv()
         while True:

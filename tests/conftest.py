@@ -17,6 +17,7 @@ from support import build_mixture, exact_digest, prefect_server, project  # noqa
 
 for inherited in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DASK_", "TOKENLOOM_"))]:
     del os.environ[inherited]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred processes would compile the source
 os.environ.update(
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
@@ -25,6 +26,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     GOMP_SPINCOUNT="3000",
+    OMP_NUM_THREADS="1",  # the tests themselves fill the cores
 )
 set_prefect_defaults()
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
@@ -37,6 +39,11 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
     parser.addoption("--every-stage", action="store_true", help="Cancel and kill a deployed run in each stage.")
+
+
+def pytest_collection_modifyitems(items):
+    """The tests of whole commands take longest, so they start first and the others fill the gaps."""
+    items.sort(key=lambda item: {"operations": 0, "commands": 1}.get(item.path.parent.name, 2))
 
 
 @pytest.hookimpl(wrapper=True)

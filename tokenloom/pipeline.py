@@ -1,12 +1,12 @@
 """Runs a recipe from this process: the checks first, and Prefect only if there is work."""
 
-import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.forkserver import start_forkserver
+from tokenloom.flows.stages import flow_of
 from tokenloom.server import prefect_api, set_prefect_defaults
 from tokenloom.storage.faults import is_s3_error, other_fault
 from tokenloom.tasks import stages
@@ -23,36 +23,38 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     """
     stage = "mixture" if shards else stage
     if pending := preflight(recipe, [stage] if stage else recipe.stages, restart, shards):
-        with _on_prefect(recipe, recipe.mixture if "mixture" in pending else None):
-            from tokenloom.flows import run as flows
-            from tokenloom.flows.mixture import materialize
-
+        with _on_prefect(recipe, pending):
             for location in stages.restart(recipe, restart) if restart else ():
                 console.print(f"Set aside: {location}", soft_wrap=True)
             if shards:
-                materialize(recipe, list(shards))
+                flow_of("mixture")(recipe, list(shards))
+            elif stage:
+                flow_of(stage)(recipe)
             else:
-                (flows.STAGE_FLOWS[stage] if stage else flows.run)(recipe)
+                from tokenloom.flows.run import run as every_stage
+
+                every_stage(recipe)
     return pending
 
 
 def repair(recipe: Recipe, shards: Sequence[int] = ()) -> None:
     """Rebuild the named shards, or else those that are damaged or missing."""
     check_repair(recipe, shards)
-    with _on_prefect(recipe, recipe.mixture):
+    with _on_prefect(recipe, ["mixture"]):
         from tokenloom.flows import mixture
 
         mixture.repair(list(shards), recipe=recipe)
 
 
 @contextmanager
-def _on_prefect(recipe: Recipe, mixture: MixtureBlock | None) -> Iterator[None]:
-    """`mixture` is given if it has work to do. Its workers, the flows and the server all load at the same time."""
+def _on_prefect(recipe: Recipe, pending: Sequence[str]) -> Iterator[None]:
+    """The mixture's workers, the flows and the server all load at the same time."""
     set_prefect_defaults()
+    mixture = recipe.mixture if "mixture" in pending else None
     if mixture and not mixture.scheduler:
         start_forkserver()
     try:
-        with prefect_api(meanwhile=lambda: _load_flows(mixture)):
+        with prefect_api(meanwhile=lambda: _load_flows(pending, mixture)):
             from prefect import tags
 
             from tokenloom.flows.entry import tags_of
@@ -65,8 +67,9 @@ def _on_prefect(recipe: Recipe, mixture: MixtureBlock | None) -> Iterator[None]:
         raise other_fault(error) from error
 
 
-def _load_flows(mixture: MixtureBlock | None) -> None:
-    importlib.import_module("tokenloom.flows.run")
+def _load_flows(pending: Sequence[str], mixture: MixtureBlock | None) -> None:
+    for stage in pending:
+        flow_of(stage)
     if mixture and mixture.scheduler:
         from tokenloom.flows.remote import check_scheduler
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import RecipeError, TokenloomError
-from tokenloom.tasks.processes import Child
+from tokenloom.tasks.processes import Child, importing
 from tokenloom.tasks.progress import console
 
 _DEFAULTS = {
@@ -45,7 +45,7 @@ def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None
             background = held.enter_context(ThreadPoolExecutor(1))
             server = held.enter_context(Child("embedded Prefect server", __name__))
             starting = background.submit(server.call, "start_unless_named")
-        with _collection_paused():
+        with importing():
             from prefect.events.worker import EventsWorker
             from prefect.logging.handlers import APILogWorker
             from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -64,18 +64,6 @@ def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None
         yield
 
 
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """A fifth of the time of importing Prefect goes to looking for garbage, of which it makes none."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _check_named(url: str) -> None:
     from prefect import get_client
 
@@ -90,7 +78,7 @@ def _check_named(url: str) -> None:
 def start_unless_named() -> str:
     """The URL of the server that the user's profile names, or else of one embedded in this process."""
     os.environ.setdefault("PREFECT_API_BLOCKS_REGISTER_ON_START", "false")  # a second, for forms that only the UI shows
-    with _collection_paused():
+    with importing():
         from prefect.settings import get_current_settings
 
         url = get_current_settings().api.url or start_embedded()

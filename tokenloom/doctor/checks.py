@@ -77,7 +77,7 @@ def files(recipe: Recipe | None) -> Finding:
         return Finding("unused", "No data comes from files.")
     from tokenloom.tasks.data.files import list_files
 
-    sizes = {}
+    sizes: dict[str, int] = {}
     for key, each in sets.items():
         with blaming(key):
             sizes |= {file.url: file.size for file in list_files(each.files or (), bool(each.backend or each.reader))}
