@@ -1,8 +1,6 @@
 """Child processes that hold an object, answer calls on it, and die with their parent."""
 
-import gc
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -10,11 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
 from tokenloom.configs.errors import PassingError, TokenloomError
+from tokenloom.tasks.garbage import imported_for_good
 
 # By default glibc gives large buffers back at once, and faulting them in again can take as long as the work on them.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
@@ -67,29 +65,9 @@ def spawn(function: str, *args: object, pass_fds: Sequence[int] = ()) -> subproc
     )
 
 
-@contextmanager
-def importing() -> Iterator[None]:
-    """A fifth of the time of importing Prefect or torch goes to looking for garbage, of which they make none."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def _imported(target: str) -> Any:
-    """For a child, whose modules stay until its end, and so need never be walked by the collector."""
-    with importing():
-        found = pkgutil.resolve_name(target)
-        gc.freeze()
-    return found
-
-
 def run_as_child(parent: int, function: str, args: Sequence[object]) -> None:
     threading.Thread(target=exit_when_orphaned, args=[parent], daemon=True).start()
-    _imported(function)(*args)
+    imported_for_good(function)(*args)
 
 
 class Child:
@@ -159,7 +137,7 @@ class Child:
 
 def serve(descriptor: int, name: str, target: str) -> None:
     """The child's side."""
-    pipe, make, held = Connection(descriptor), _imported(target), None
+    pipe, make, held = Connection(descriptor), imported_for_good(target), None
     try:
         args = pipe.recv()
         while True:

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from tokenloom.server import set_prefect_defaults
 from tokenloom.storage.store import Store
+from tokenloom.tasks.garbage import collect_rarely
 
 pytest.register_assert_rewrite("servers", "support")
 from servers import moto, proxy_before  # noqa: E402
@@ -29,6 +30,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",  # the tests themselves fill the cores
 )
 set_prefect_defaults()
+collect_rarely()
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

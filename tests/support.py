@@ -194,10 +194,12 @@ def cli(*arguments, status=0, cwd=None, env=None):
 
 
 def wait_for(condition, seconds=180, every=0.02):
-    deadline = time.monotonic() + seconds
+    """A costly condition is asked less often, to leave the cores to what it waits for."""
+    deadline = (asked := time.monotonic()) + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(every)
+        time.sleep(max(every, min(0.5, 4 * (time.monotonic() - asked))))
+        asked = time.monotonic()
     return found
 
 
@@ -261,8 +263,9 @@ def overlap(*task_runs):
 @contextmanager
 def prefect_server(home):
     with mock.patch.dict(os.environ, PREFECT_HOME=str(home)):
+        os.environ.pop("PREFECT_API_URL", None)
         server = Child("Prefect server", "tokenloom.server").__enter__()
     try:
-        yield Api(server.call("start_embedded"))
+        yield Api(server.call("start_unless_named"))
     finally:
         server.__exit__()

@@ -6,6 +6,7 @@ import typer
 
 from tokenloom.commands import look, models, operate, setup, stages
 from tokenloom.configs.errors import TokenloomError
+from tokenloom.tasks.garbage import collect_rarely
 
 app = typer.Typer(
     help="Exact token mixtures, pretraining, SFT and RL for small code models, on Prefect.",
@@ -18,6 +19,7 @@ for subject in (setup, stages, look, models, operate):
 
 
 def main() -> None:
+    collect_rarely()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()

@@ -1,7 +1,6 @@
 """The Prefect API that a command talks to: the user's own server, or one embedded for the command's lifetime."""
 
 import fcntl
-import gc
 import os
 import signal
 import socket
@@ -13,7 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from tokenloom.configs.credentials import redacted
 from tokenloom.configs.errors import RecipeError, TokenloomError
-from tokenloom.tasks.processes import Child, importing
+from tokenloom.tasks.garbage import collect_rarely
+from tokenloom.tasks.processes import Child
 from tokenloom.tasks.progress import console
 
 _DEFAULTS = {
@@ -45,14 +45,13 @@ def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None
             background = held.enter_context(ThreadPoolExecutor(1))
             server = held.enter_context(Child("embedded Prefect server", __name__))
             starting = background.submit(server.call, "start_unless_named")
-        with importing():
-            from prefect.events.worker import EventsWorker
-            from prefect.logging.handlers import APILogWorker
-            from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+        from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-            if not (named := get_current_settings().api.url):
-                console.print("Starting an embedded Prefect server.")
-            meanwhile()
+        if not (named := get_current_settings().api.url):
+            console.print("Starting an embedded Prefect server.")
+        meanwhile()
         if named:
             held.close()
             _check_named(named)
@@ -78,15 +77,14 @@ def _check_named(url: str) -> None:
 def start_unless_named() -> str:
     """The URL of the server that the user's profile names, or else of one embedded in this process."""
     os.environ.setdefault("PREFECT_API_BLOCKS_REGISTER_ON_START", "false")  # a second, for forms that only the UI shows
-    with importing():
-        from prefect.settings import get_current_settings
+    collect_rarely()
+    from prefect.settings import get_current_settings
 
-        url = get_current_settings().api.url or start_embedded()
-        gc.freeze()
-    return url
+    return get_current_settings().api.url or start_embedded()
 
 
 def start_whole(port: int) -> str:
+    collect_rarely()
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:

@@ -1,5 +1,6 @@
 """Kills a run before each of its changes to the store in turn, and resumes it. Prints each run's name."""
 
+import gc
 import itertools
 import os
 import signal
@@ -37,6 +38,7 @@ def run(name, fatal):
     os._exit(0)
 
 
+gc.freeze()  # or each fork would walk, and so copy, all of torch
 for point in itertools.count():
     if (status := run(f"killed-{point}", point)) == 0:
         break
