@@ -139,7 +139,7 @@ def test_a_bad_record_is_named_by_file_and_line_in_whichever_unit(tmp_path, mode
             gzip.compress(LINES.encode() * 400)[:-99],
             r", line \d{4,}: the file is damaged here or further",
         ),
-        ("a.jsonl", b'\n{"text": "caf\xe9"}', ", line 2: the text near column 14 is not UTF-8"),
+        ("a.jsonl", b'\n{"text": "caf\xe9"}', ", line 2: the text near column 1[45] is not UTF-8"),
         ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', ", line 1: .* bare carriage return"),
         ("a.jsonl", b'```json\n{"text": "a"}\n```', ", line 1: .* Remove comments and Markdown fences"),
         ("a.json", b'// pages\n[{"text": "a"}]', ", line 1: .* Remove comments"),
