@@ -3,16 +3,15 @@
 Queries are [B, T, H, D]. Keys and values are [B, S, K, D], where K divides H. N is B * T.
 """
 
-import inspect
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+# In bf16 the CPU's backward kernel has a cost for each new length, many times the work of a short document.
+_FP32_BELOW_TOKENS = 1024
 
 
 def visibility(positions: Tensor) -> Tensor:
@@ -35,15 +34,14 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) 
 
 def fast_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
     """`bounds` holds, as int32, where each document starts among the N tokens, and then N."""
-    return (flash_attention if query.is_cuda else _cpu_attention)(query, key, value, bounds)
+    return (_gpu_attention if query.is_cuda else _cpu_attention)(query, key, value, bounds)
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
-    longest = query.size(1)
-    queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
-    # Without this window the kernel would let a token see those after it.
-    mixed = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, window_size=(-1, 0), **_GROUPED)
-    return mixed.view_as(query)  # type: ignore[union-attr]
+def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+    # It brings the compiler with it, which would cost every sampler a second.
+    from tokenloom.tasks.model.flash import flash_attention
+
+    return flash_attention(query, key, value, bounds)
 
 
 def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int, int], dtype: torch.dtype) -> float:
@@ -111,7 +109,8 @@ def _each_document_backward(
     for *saved, of_query, of_key, of_value in _documents(
         bounds, upstream.contiguous(), query, key, value, mixed, log_sums, *gradients
     ):
-        of_query[:], of_key[:], of_value[:] = backward(*saved, 0.0, True)
+        inputs = [each.float() for each in saved] if of_query.size(2) < _FP32_BELOW_TOKENS else saved
+        of_query[:], of_key[:], of_value[:] = backward(*inputs, 0.0, True)
     return gradients
 
 

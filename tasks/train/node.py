@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.tasks import garbage
 from tokenloom.tasks.model.devices import default_ranks
 from tokenloom.tasks.processes import ChildFailed, explained
 from tokenloom.tasks.train.launch import Notice
@@ -65,7 +66,8 @@ def _torchrun(address: str, placement: Placement, ranks: int) -> None:
         "rdzv-endpoint": f"{host}:{store.port if store else port}",
         "log-dir": os.path.dirname(address),
     }
-    rank = [sys.executable, "-P", "-c", f"from {__name__} import serve_rank; serve_rank({address!r})"]
+    code = f"from {garbage.__name__} import imported_for_good; imported_for_good('{__name__}:serve_rank')({address!r})"
+    rank = [sys.executable, "-P", "-c", code]
     try:
         run.run(run.parse_args([*(f"--{name}={value}" for name, value in options.items()), "--no-python", *rank]))
     except ChildFailedError as error:

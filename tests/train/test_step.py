@@ -85,6 +85,12 @@ def test_the_bounds_of_a_padded_batch_are_its_documents_and_the_fast_attention_k
     assert attention.fast_attention_error(positions, bounds, (4, 2, 8), torch.float32) < 1e-5
 
 
+def test_in_bf16_the_fast_attention_is_right_for_short_and_long_documents_in_one_row():
+    lengths = [7, attention._FP32_BELOW_TOKENS, 1, 40]
+    positions, bounds = torch.cat([torch.arange(n) for n in lengths])[None], torch.tensor([0, *lengths]).cumsum(0).int()
+    assert 0 < attention.fast_attention_error(positions, bounds, (4, 2, 8), torch.bfloat16) < 0.01
+
+
 def test_the_first_step_refuses_a_fast_attention_that_crosses_documents(monkeypatch):
     right = attention._cpu_attention
     monkeypatch.setattr(attention, "_cpu_attention", lambda *args: right(*args[:3], args[3][args[3] % 32 == 0]))
@@ -114,7 +120,7 @@ def flash_on_cpu(monkeypatch):
         inputs = [each.detach().requires_grad_() for each in inputs]
         return tuple(each.contiguous() for each in torch.autograd.grad(mix(*inputs, bounds, causal), inputs, upstream))
 
-    monkeypatch.setattr(attention, "_cpu_attention", attention.flash_attention)
+    monkeypatch.setattr(attention, "_cpu_attention", attention._gpu_attention)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
