@@ -14,7 +14,7 @@ from support import Api, answered, is_alive, wait_for
 
 from tokenloom.tasks.processes import Child
 
-QUICK = {"PREFECT_WORKER_QUERY_SECONDS": "1", "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+QUICK = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_RUNNER_POLL_FREQUENCY": "2"}
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
 
@@ -55,7 +55,7 @@ class World(Api):
 
 
 def poll(condition):
-    return wait_for(condition, seconds=240, every=0.3)
+    return wait_for(condition, seconds=240, every=0.5)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
-"""The small project with SFT and RL."""
+"""The small project with its later stages."""
 
+import random
+
+from pictures import patch, tiny_encoder
 from support import build_mixture, project, write_jsonl, write_project
 
 from tokenloom.tasks.bindings import bind
@@ -28,6 +31,15 @@ def write_stages(home, more=""):
     write_jsonl(home / "chats.jsonl", [{"messages": [{"role": r, "content": c} for r, c in each]} for each in turns])
     statements = [*(f"y({number})" for number in range(20)), "long " * 99]
     write_jsonl(home / "problems.jsonl", [{"text": text, "test_list": ["assert y == 1"]} for text in statements])
+
+
+def write_vision(home):
+    """An encoder, a caption and a question, for the vision stages."""
+    tiny_encoder(home / "encoder")
+    (home / "data").mkdir()
+    patch("red", random.Random(0)).save(home / "data/red.png")
+    write_jsonl(home / "data/captions.jsonl", [{"image": "red.png", "caption": "red"}])
+    write_jsonl(home / "data/asked.jsonl", [{"images": ["red.png"] * 2, "prompt": "Same?", "completion": "Yes"}])
 
 
 def train_stages(home):

@@ -34,6 +34,7 @@ from tokenloom.tasks.stages import attempt
 
 LOOKALIKES = "<|endoftext|><|file_sep|> <|fim_prefix|>x<|fim_suffix|><|fim_middle|><|repo_name|><|im_start|><|im_end|>"
 WORDS = ["the", "loom", "weaves", "a", "token", "of", "größe", "中文", "🙂", "it's", "12345", "\n", "\r\n", "\t", "  "]
+_HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))  # a new one loads every certificate
 
 RECIPE = """
 name: tiny
@@ -229,7 +230,7 @@ def is_alive(process):
 def answered(method, url, body):
     """A server whose SQLite is busy answers 503, and Prefect's own clients then ask again."""
     return wait_for(
-        lambda: (response := httpx.request(method, url, json=body, timeout=60)).status_code != 503 and response
+        lambda: (response := _HTTP.request(method, url, json=body)).status_code != 503 and response
     ).raise_for_status()
 
 

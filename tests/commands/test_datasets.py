@@ -2,11 +2,10 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 
-from pictures import patch, tiny_encoder
+from staged import write_vision
 from support import cli, exact_digest, project, write_jsonl
 
 VISION = """
@@ -16,11 +15,7 @@ vlm_sft: {dataset: {files: data/asked.jsonl}, epochs: 1, threads: 1}
 
 
 def add_vision(home):
-    tiny_encoder(home / "encoder")
-    (home / "data").mkdir()
-    patch("red", random.Random(0)).save(home / "data/red.png")
-    write_jsonl(home / "data/captions.jsonl", [{"image": "red.png", "caption": "red"}])
-    write_jsonl(home / "data/asked.jsonl", [{"images": ["red.png"] * 2, "prompt": "Same?", "completion": "Yes"}])
+    write_vision(home)
     (home / "recipe.yaml").write_text((home / "recipe.yaml").read_text() + VISION)
 
 

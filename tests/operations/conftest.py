@@ -2,7 +2,7 @@ import pytest
 from prefect_world import whole_server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def standing(tmp_path_factory):
     with whole_server(tmp_path_factory.mktemp("standing")) as world:
         yield world

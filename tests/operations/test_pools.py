@@ -16,7 +16,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from prefect_world import flow_process, poll, processes_below, processes_of, worker
 from servers import proxy_before, seaweed
-from staged import write_stages
+from staged import write_stages, write_vision
 from support import build_mixture, cli, exact_digest, project, texts, write_jsonl
 
 from tokenloom.tasks.folders import mixture_folder, run_folder, stage_folder
@@ -31,6 +31,7 @@ EVALUATE = """
 evaluate: {sets: {toy: {files: problems.jsonl}}, prompts: rl, max_new_tokens: 4, threads: 1, sandbox: {isolation: none}}
 """
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+IDLE_BROWSER = ["--disable-gpu", "--disable-software-rasterizer"]  # or an emulated GPU takes a core for the run's graph
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +62,8 @@ def page(standing, tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs `chromium` on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET_BROWSER, *IDLE_BROWSER])
+        page = browser.new_page(viewport={"width": 1400, "height": 900}, reduced_motion="reduce")
         page.route(lambda url: not url.startswith(standing.ui), lambda route: route.abort())
         expect.set_options(timeout=60_000)
         yield page
@@ -128,11 +129,20 @@ class Gate:
             time.sleep(2)
 
 
+def every_stage(home):
+    """Settings under which each stage stores many pieces of work."""
+    write_vision(home)
+    settings = ["mixture.shard_rows=10", "sft.checkpoint_every=5", "rl.batches=12"]
+    for stage, file in (("vlm", "captions"), ("vlm_sft", "asked")):
+        keys = [f"dataset.files={home}/data/{file}.jsonl", "epochs=12", "checkpoint_every=1", "threads=1"]
+        settings += [f"{stage}.{each}" for each in keys]
+    return [*settings, f"vlm.encoder={home}/encoder"]
+
+
 def test_a_cancel_and_a_kill_leave_no_process_and_lose_nothing_finished(site, world, trained, pytestconfig):
-    """In pretraining, or with --every-stage in each stage, which takes five times as long."""
+    """In pretraining, or with --every-stage in each stage, which takes seven times as long."""
     every = pytestconfig.getoption("--every-stage")
-    settings = ["mixture.shard_rows=10", "sft.checkpoint_every=5", "rl.batches=12"] if every else FEWER_STAGES
-    recipe = site.deploy("name=stopped", *settings)
+    recipe = site.deploy("name=stopped", *(every_stage(site.home) if every else FEWER_STAGES))
     store, kept = mixture_folder(recipe).store, {}
     if not every:
         build_mixture(recipe)
@@ -155,7 +165,7 @@ def test_a_cancel_and_a_kill_leave_no_process_and_lose_nothing_finished(site, wo
             finished = [key.replace("checkpoint.json", "model.safetensors") for key in markers]
             assert finished
             kept = dict.fromkeys(map(folder.key, finished), len(site.proxy.requests)) | kept
-            stop(run, child := world.flow_runs(f"stopped-{stage}")[-1])
+            stop(run, child := world.flow_runs(f"stopped-{stage.replace('_', '-')}")[-1])
             gate.opened.set()
             assert [world.ended(each)["state_name"] for each in (run, child)] == ends
             poll(lambda child=child: not processes_below(*site.workers.values()) and not processes_of(child))
