@@ -27,7 +27,7 @@ def main() -> None:
     folder, block = evaluation_folder(recipe), recipe.evaluate
     (scored,) = (model for model in folder.evaluation().models if model.name == "loaded")
     results = folder.result_folder(scored.results["solve-humaneval"])
-    ours, manner = {each.task_id: each for each in results.answers()}, results.result().prompts
+    ours, manner = {each.task_id: each for each in results.samples()}, results.result().prompts
 
     torch.set_num_threads(block.threads or torch.get_num_threads())
     tokenizer = AutoTokenizer.from_pretrained(recipe.model.load)
@@ -47,8 +47,8 @@ def main() -> None:
         ids = model.generate(
             **asked, do_sample=False, max_new_tokens=block.max_new_tokens, stopping_criteria=[Stops(tokenizer, asked)]
         )[0, asked["input_ids"].size(1) :].tolist()
-        answer = ours[problem["task_id"]]
-        same += (is_same := answer.prompt == tokenizer.decode(asked["input_ids"][0]) and list(answer.ids) == ids)
+        sample = ours[problem["task_id"]]
+        same += (is_same := sample.prompt == tokenizer.decode(asked["input_ids"][0]) and list(sample.ids) == ids)
         print(f"{problem['task_id']}: {len(ids)} tokens, {'the same' if is_same else 'DIFFERENT'}", flush=True)
     print(f"{same} of {len(chosen)} have the same prompt and ids, posed {manner}.")
 

@@ -12,7 +12,7 @@ from tokenloom.storage.records import read_record, read_table, write_record, wri
 from tokenloom.storage.stages import Input, StageFolder
 from tokenloom.storage.store import Stamp, Store
 
-_ANSWERS = pa.schema(
+_SAMPLES = pa.schema(
     {
         "task_id": pa.string(),
         "sample": pa.int32(),
@@ -28,8 +28,8 @@ _RESULT = "result.json"
 
 
 @dataclass(frozen=True)
-class Answer:
-    """A graded sample. In infilling, `sample` is the number of the solution's line that was left out, from 0."""
+class GradedSample:
+    """In infilling, `sample` is the number of the solution's line that was left out, from 0."""
 
     task_id: str
     sample: int
@@ -113,36 +113,36 @@ class ResultFolder:
     def result(self) -> Result | None:
         return read_record(self.store, f"{self.folder}/{_RESULT}", Result)
 
-    def answers(self) -> list[Answer]:
+    def samples(self) -> list[GradedSample]:
         """Those of the finished measurement, if it has any."""
         result = self.result()
         return self._read(self.samples_key, result.samples) if result and result.samples else []
 
-    def answers_so_far(self) -> list[Answer]:
+    def samples_so_far(self) -> list[GradedSample]:
         """Those of an unfinished measurement, up to any part that is missing or damaged."""
-        answers: list[Answer] = []
+        samples: list[GradedSample] = []
         try:
             while True:
-                answers += self._read(self._part_key(len(answers)), None)
+                samples += self._read(self._part_key(len(samples)), None)
         except DamagedError:
-            return answers
+            return samples
 
-    def add_answers(self, first: int, answers: Sequence[Answer]) -> None:
-        self._write(self._part_key(first), answers)
+    def add_samples(self, first: int, samples: Sequence[GradedSample]) -> None:
+        self._write(self._part_key(first), samples)
 
-    def finish(self, result: Result, answers: Sequence[Answer] = ()) -> None:
-        stamp = self._write(self.samples_key, answers) if answers else None
+    def finish(self, result: Result, samples: Sequence[GradedSample] = ()) -> None:
+        stamp = self._write(self.samples_key, samples) if samples else None
         write_record(self.store, f"{self.folder}/{_RESULT}", replace(result, samples=stamp))
         self.store.delete_folder(f"{self.folder}/parts")
 
     def _part_key(self, first: int) -> str:
         return f"{self.folder}/parts/from-{first:08d}.parquet"
 
-    def _read(self, key: str, stamp: Stamp | None) -> list[Answer]:
-        return [Answer(**row) for row in read_table(self.store, key, stamp).to_pylist()]
+    def _read(self, key: str, stamp: Stamp | None) -> list[GradedSample]:
+        return [GradedSample(**row) for row in read_table(self.store, key, stamp).to_pylist()]
 
-    def _write(self, key: str, answers: Sequence[Answer]) -> Stamp:
-        return write_table(self.store, key, pa.Table.from_pylist(list(map(asdict, answers)), _ANSWERS))
+    def _write(self, key: str, samples: Sequence[GradedSample]) -> Stamp:
+        return write_table(self.store, key, pa.Table.from_pylist(list(map(asdict, samples)), _SAMPLES))
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def _run_checks(folder: RunFolder, restart: str) -> Iterator[Check]:
 def _evaluation_checks(folder: EvaluationFolder, arguments: str) -> Iterator[Check]:
     for each in folder.finished_results():
         locations = " and ".join(map(folder.store.location, (each.folder, folder.marker)))
-        yield Check(each.answers, f"Delete {locations}, and run: tokenloom evaluate {arguments}")
+        yield Check(each.samples, f"Delete {locations}, and run: tokenloom evaluate {arguments}")
 
 
 def _file_checks(store: Store, prefix: str, files: Mapping[str, Stamp], remedy: str) -> Iterator[Check]:

@@ -9,12 +9,12 @@ from itertools import groupby
 
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
-from tokenloom.storage.evaluations import Answer, Result, ResultFolder
+from tokenloom.storage.evaluations import GradedSample, Result, ResultFolder
 from tokenloom.tasks.draws import seed_of
 from tokenloom.tasks.evaluate.inputs import block_of, digest_of, source_of
 from tokenloom.tasks.evaluate.passages import Passage
-from tokenloom.tasks.evaluate.prompts import Poser, Question
-from tokenloom.tasks.evaluate.sets import Exercise
+from tokenloom.tasks.evaluate.prompts import Poser, Prompt
+from tokenloom.tasks.evaluate.sets import SetProblem
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
 from tokenloom.tasks.model.sources import read_shape
 from tokenloom.tasks.processes import Child
@@ -42,28 +42,28 @@ class ScoredModel(ExitStack):
         self._worker = Child("evaluation", "tokenloom.tasks.evaluate.worker:Worker", *settings)
         self.push(self._worker)
 
-    def solve(self, folder: ResultFolder, exercises: Sequence[Exercise]) -> None:
+    def solve(self, folder: ResultFolder, problems: Sequence[SetProblem]) -> None:
         block, poser = self._block, self.poser
-        questions = [question for each in exercises for question in poser.questions(each)]
+        prompts = [prompt for each in problems for prompt in poser.prompts(each)]
         sampling = Sampling(block.max_new_tokens, block.sampling_temperature, poser.prompter.stop_ids, block.top_p)
-        answers, bits = self._answer(folder, questions, sampling), {}
-        if solved := [each for each in exercises if each.solution]:
+        graded, bits = self._graded(folder, prompts, sampling), {}
+        if solved := [each for each in problems if each.solution]:
             texts = [each.solution for each in solved]
             bits[REFERENCES] = self._bits_per_byte(map(poser.reference, solved), texts, self._context)
-        folder.finish(replace(_counted(answers), bits_per_byte=bits, prompts=poser.manner(exercises)), answers)
+        folder.finish(replace(_counted(graded), bits_per_byte=bits, prompts=poser.manner(problems)), graded)
 
-    def infill(self, folder: ResultFolder, exercises: Sequence[Exercise]) -> None:
+    def infill(self, folder: ResultFolder, problems: Sequence[SetProblem]) -> None:
         """Always with the likeliest tokens."""
-        questions = [question for each in exercises for question in self.poser.gaps(each)]
+        prompts = [prompt for each in problems for prompt in self.poser.gaps(each)]
         controls = self.poser.prompter.vocabulary.controls
         ends = controls.end_of_text, controls.file_sep, controls.fim_prefix, controls.fim_suffix, controls.fim_middle
-        answers = self._answer(folder, questions, Sampling(min(_LINE_TOKENS, self._block.max_new_tokens), 0.0, ends))
-        lines = {each.problem.name: each.lines for each in exercises}
+        graded = self._graded(folder, prompts, Sampling(min(_LINE_TOKENS, self._block.max_new_tokens), 0.0, ends))
+        lines = {each.name: each.lines for each in problems}
         exact = tuple(
-            sum(answer.completion.rstrip() == lines[name][answer.sample].rstrip() for answer in own)
-            for name, own in _by_problem(answers).items()
+            sum(each.completion.rstrip() == lines[name][each.sample].rstrip() for each in own)
+            for name, own in _by_problem(graded).items()
         )
-        folder.finish(replace(_counted(answers), exact=exact), answers)
+        folder.finish(replace(_counted(graded), exact=exact), graded)
 
     def read(self, folder: ResultFolder, sources: Mapping[str, Sequence[str]], seq_len: int) -> None:
         """No model is given more context than the mixture's rows have."""
@@ -74,50 +74,50 @@ class ScoredModel(ExitStack):
         }
         folder.finish(Result(bits_per_byte=bits))
 
-    def _answer(self, folder: ResultFolder, questions: Sequence[Question], sampling: Sampling) -> list[Answer]:
-        answers, rows = folder.answers_so_far(), self._block.micro_rows or self._worker.call("default_rows")
-        with progress(self.name, len(questions), "samples", len(answers)) as bar:
-            while some := questions[len(answers) : len(answers) + rows]:
-                stop, alike = next(groupby(some, lambda question: question.stop))
-                graded = self._graded(list(alike), replace(sampling, stop=stop))
-                folder.add_answers(len(answers), graded)
-                answers += graded
-                bar.advance(len(graded))
-        return answers
+    def _graded(self, folder: ResultFolder, prompts: Sequence[Prompt], sampling: Sampling) -> list[GradedSample]:
+        graded, rows = folder.samples_so_far(), self._block.micro_rows or self._worker.call("default_rows")
+        with progress(self.name, len(prompts), "samples", len(graded)) as bar:
+            while some := prompts[len(graded) : len(graded) + rows]:
+                stop, alike = next(groupby(some, lambda prompt: prompt.stop))
+                part = self._draw_and_grade(list(alike), replace(sampling, stop=stop))
+                folder.add_samples(len(graded), part)
+                graded += part
+                bar.advance(len(part))
+        return graded
 
-    def _graded(self, questions: Sequence[Question], sampling: Sampling) -> list[Answer]:
-        fitting = [each for each in questions if len(each.prompt) < self._context]
+    def _draw_and_grade(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[GradedSample]:
+        fitting = [each for each in prompts if len(each.ids) < self._context]
         drawn = dict(zip(fitting, self._draw(fitting, sampling), strict=True))
-        texts = {question: self._text(sample, sampling) for question, sample in drawn.items()}
+        texts = {prompt: self._text(sample, sampling) for prompt, sample in drawn.items()}
         # The programs are whole, so nothing is to be put before them.
         programs = [(replace(each.problem, opening=""), self.poser.program(each, texts[each])) for each in fitting]
         rewards = dict(zip(fitting, self._rewards.score(programs), strict=True))
-        answers = []
-        for question in questions:
-            sample, reward = drawn.get(question), rewards.get(question, Reward(0.0, "prompt fills the context"))
-            answers.append(
-                Answer(
-                    task_id=question.problem.name,
-                    sample=question.number,
-                    prompt=self.poser.prompter.vocabulary.decode(question.prompt),
-                    completion=texts.get(question, ""),
+        graded = []
+        for prompt in prompts:
+            sample, reward = drawn.get(prompt), rewards.get(prompt, Reward(0.0, "prompt fills the context"))
+            graded.append(
+                GradedSample(
+                    task_id=prompt.problem.name,
+                    sample=prompt.number,
+                    prompt=self.poser.prompter.vocabulary.decode(prompt.ids),
+                    completion=texts.get(prompt, ""),
                     ids=sample.ids if sample else (),
                     finish=NO_ROOM if not sample else "stop" if sample.stopped else "length",
                     passed=reward.value >= 1,
                     reason=reward.reason,
                 )
             )
-        return answers
+        return graded
 
-    def _draw(self, questions: Sequence[Question], sampling: Sampling) -> list[Sample]:
+    def _draw(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Sample]:
         """A sample ends with the context, wherever those of shorter prompts end."""
-        if not questions:
+        if not prompts:
             return []
         requests = [
-            Request(prompt, tuple(seed_of(self._seed, "evaluate", each.problem.name, each.number) for each in same))
-            for prompt, same in groupby(questions, lambda question: question.prompt)
+            Request(ids, tuple(seed_of(self._seed, "evaluate", each.problem.name, each.number) for each in same))
+            for ids, same in groupby(prompts, lambda prompt: prompt.ids)
         ]
-        rooms = [self._context - len(each.prompt) for each in questions]
+        rooms = [self._context - len(each.ids) for each in prompts]
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, max(rooms)))
         samples = [sample for group in self._worker.call("sample", requests, sampling) for sample in group]
         return [
@@ -143,14 +143,14 @@ class ScoredModel(ExitStack):
         return bits / sum(len(text.encode()) for text in texts)
 
 
-def _by_problem(answers: Sequence[Answer]) -> dict[str, list[Answer]]:
-    return {name: list(own) for name, own in groupby(answers, lambda answer: answer.task_id)}
+def _by_problem(graded: Sequence[GradedSample]) -> dict[str, list[GradedSample]]:
+    return {name: list(own) for name, own in groupby(graded, lambda each: each.task_id)}
 
 
-def _counted(answers: Sequence[Answer]) -> Result:
-    problems = _by_problem(answers).values()
+def _counted(graded: Sequence[GradedSample]) -> Result:
+    problems = _by_problem(graded).values()
     return Result(
         tries=tuple(map(len, problems)),
-        passed=tuple(sum(answer.passed for answer in own) for own in problems),
-        finishes=dict(Counter(answer.finish for answer in answers)),
+        passed=tuple(sum(each.passed for each in own) for own in problems),
+        finishes=dict(Counter(each.finish for each in graded)),
     )

@@ -17,7 +17,7 @@ from tokenloom.tasks.data.programs import program_of
 from tokenloom.tasks.data.vocabulary import NO_CONTROL
 from tokenloom.tasks.evaluate.inputs import Source
 from tokenloom.tasks.evaluate.passages import Passage
-from tokenloom.tasks.evaluate.sets import Exercise
+from tokenloom.tasks.evaluate.sets import SetProblem
 from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.train.start import start_prompter
 
@@ -28,12 +28,12 @@ _FENCE = "```python\n"
 
 
 @dataclass(frozen=True)
-class Question:
+class Prompt:
     """What one sample is drawn for. Its program is the sample within `frame`, or without one what RL would run."""
 
     problem: Problem
     number: int
-    prompt: tuple[int, ...]
+    ids: tuple[int, ...]
     stop: tuple[str, ...]
     frame: tuple[str, str] | None
 
@@ -72,60 +72,58 @@ class Poser:
         prompt, whole = self._plain('    """\n'), self._plain('    """\n    return')
         return whole[: len(prompt)] == prompt
 
-    def manner(self, exercises: Sequence[Exercise]) -> str:
+    def manner(self, problems: Sequence[SetProblem]) -> str:
         if self.block.prompts == "rl":
             return "as in RL"
         newline = f", {'with' if self.keeps_newline else 'without'} the last newline"
         manner = "as a chat" if self.prompter.chat else "as plain text"
-        return manner + newline * any(each.problem.opening for each in exercises)
+        return manner + newline * any(each.opening for each in problems)
 
-    def questions(self, exercise: Exercise) -> Iterator[Question]:
-        problem, is_rl = exercise.problem, self.block.prompts == "rl"
-        if is_rl or not (problem.opening or exercise.brief):
-            prompt = tuple(self.prompter.encode(problem.prompt(self.prompter.chat)).tolist())
-            question = Question(problem, 0, prompt, (), None)
+    def prompts(self, problem: SetProblem) -> Iterator[Prompt]:
+        if self.block.prompts == "rl" or not (problem.opening or problem.brief):
+            ids = tuple(self.prompter.encode(problem.prompt(self.prompter.chat)).tolist())
+            prompt = Prompt(problem, 0, ids, (), None)
         else:
             opening = problem.opening if self.keeps_newline else problem.opening.strip()
             stop = HUMANEVAL_STOPS if opening else MBPP_STOPS
-            question = Question(problem, 0, self._ids(exercise, opening), stop, (opening, ""))
-        return (replace(question, number=number) for number in range(self.block.samples))
+            prompt = Prompt(problem, 0, self._ids(problem, opening), stop, (opening, ""))
+        return (replace(prompt, number=number) for number in range(self.block.samples))
 
-    def gaps(self, exercise: Exercise) -> Iterator[Question]:
+    def gaps(self, problem: SetProblem) -> Iterator[Prompt]:
         """Prefix, suffix, middle. Our own models have met that only in a repository's file."""
-        vocabulary, lines = self.prompter.vocabulary, exercise.solution.split("\n")
+        vocabulary, lines = self.prompter.vocabulary, problem.solution.split("\n")
         controls = vocabulary.controls
-        for number in exercise.lines:
-            prefix = exercise.problem.opening + "".join(f"{line}\n" for line in lines[:number])
+        for number in problem.lines:
+            prefix = problem.opening + "".join(f"{line}\n" for line in lines[:number])
             suffix = "\n".join(lines[number + 1 :])
             header = [] if self.is_loaded else [controls.file_sep, *self._encode("solution.py\n")]
             gap = vocabulary.encode(["", prefix, suffix], [controls.fim_prefix, controls.fim_suffix, NO_CONTROL])
-            prompt = (*self.first, *header, *gap.values.tolist(), controls.fim_middle)
-            yield Question(exercise.problem, number, prompt, ("\n",), (prefix, f"\n{suffix}"))
+            ids = (*self.first, *header, *gap.values.tolist(), controls.fim_middle)
+            yield Prompt(problem, number, ids, ("\n",), (prefix, f"\n{suffix}"))
 
-    def reference(self, exercise: Exercise) -> Passage:
+    def reference(self, problem: SetProblem) -> Passage:
         """The solution after its prompt. They are encoded together, and a token that spans both is measured."""
-        opening = exercise.problem.opening
-        prompt, whole = self._ids(exercise, opening), self._ids(exercise, opening + exercise.solution)
+        prompt, whole = self._ids(problem, problem.opening), self._ids(problem, problem.opening + problem.solution)
         return Passage(whole, max(1, sum(takewhile(bool, map(eq, prompt, whole)))))
 
     def document(self, text: str) -> Passage:
         first = self.first or (self.prompter.vocabulary.controls.end_of_text,)
         return Passage((*first, *self._encode(text)), len(first))
 
-    def program(self, question: Question, sample: str) -> str:
-        if question.frame:
-            return sample.join(question.frame)
-        return program_of(question.problem, sample, self.prompter.chat)
+    def program(self, prompt: Prompt, sample: str) -> str:
+        if prompt.frame:
+            return sample.join(prompt.frame)
+        return program_of(prompt.problem, sample, self.prompter.chat)
 
-    def _ids(self, exercise: Exercise, code: str) -> tuple[int, ...]:
+    def _ids(self, problem: SetProblem, code: str) -> tuple[int, ...]:
         """The prompt, up to the end of the `code` that the answer has so far."""
-        problem, chat = exercise.problem, self.prompter.chat
-        if self.block.prompts == "rl" or not (problem.opening or exercise.brief):
+        chat = self.prompter.chat
+        if self.block.prompts == "rl" or not (problem.opening or problem.brief):
             request = problem.prompt(chat) if chat or not problem.opening else ""
             return tuple(self.prompter.encode(request, code).tolist())
         if chat:
-            return tuple(self.prompter.encode(exercise.brief or problem.statement, _FENCE + code).tolist())
-        return self._plain(f'"""\n{exercise.brief}\n"""\n{code}' if exercise.brief else code)
+            return tuple(self.prompter.encode(problem.brief or problem.statement, _FENCE + code).tolist())
+        return self._plain(f'"""\n{problem.brief}\n"""\n{code}' if problem.brief else code)
 
     def _plain(self, text: str) -> tuple[int, ...]:
         return (*self.first, *self._encode(text))

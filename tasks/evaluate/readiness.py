@@ -35,7 +35,7 @@ def check_evaluation(recipe: Recipe, pending: Sequence[str]) -> None:
             f"{error}\nevaluate reads problems from the Hub. To use files instead, set evaluate.sets.NAME.files. "
             "To train without evaluating, use --set evaluate=null."
         ) from None
-    runs_code = any(exercise.problem.asks_for_code for each in sets.values() for exercise in each.exercises)
+    runs_code = any(problem.asks_for_code for each in sets.values() for problem in each.problems)
     if runs_code and sandbox_of(recipe).isolation == "kernel":
         check_isolation(opt_out="evaluate.sandbox.isolation: none")
     check_devices({(block.device, 1)})

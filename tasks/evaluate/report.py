@@ -18,11 +18,11 @@ def samples_page(folder: EvaluationFolder, evaluation: Evaluation) -> str:
     parts = []
     for model in evaluation.models:
         for measurement, name in model.results.items():
-            firsts = {each.passed: each for each in reversed(folder.result_folder(name).answers()) if each.ids}
-            for passed, answer in sorted(firsts.items(), reverse=True):
+            firsts = {each.passed: each for each in reversed(folder.result_folder(name).samples()) if each.ids}
+            for passed, sample in sorted(firsts.items(), reverse=True):
                 parts += [
                     f"### {text(f'{model.name}, {measurement}')}: a sample that {'passed' if passed else 'failed'}",
-                    fenced(f"Problem {answer.task_id}\n\n{answer.prompt}"),
-                    fenced(f"[{answer.reason}]\n{answer.completion}"),
+                    fenced(f"Problem {sample.task_id}\n\n{sample.prompt}"),
+                    fenced(f"[{sample.reason}]\n{sample.completion}"),
                 ]
     return "\n\n".join(parts)

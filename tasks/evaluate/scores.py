@@ -47,11 +47,11 @@ def method(block: EvaluateBlock, sets: Mapping[str, ProblemSet], held_out: bool)
             f"Samples of each: {drawn if temperature else '1, greedy'}, of up to {block.max_new_tokens:,} tokens.",
             "Rates have 95% intervals.",
         ]
-    if held_out or any(exercise.solution for each in sets.values() for exercise in each.exercises):
+    if held_out or any(problem.solution for each in sets.values() for problem in each.problems):
         parts.append("Fewer bits per byte are better.")
     return " ".join(parts)
 
 
 def _sized(name: str, each: ProblemSet) -> str:
-    drawn = f"{len(each.exercises):,} drawn from the " if len(each.exercises) < each.size else ""
+    drawn = f"{len(each.problems):,} drawn from the " if len(each.problems) < each.size else ""
     return f"{drawn}{each.size:,} of {name}" + (f" ({each.skipped:,} bad records skipped)" if each.skipped else "")

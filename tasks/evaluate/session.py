@@ -53,7 +53,7 @@ class Session(ExitStack):
             if subject.kind == "held-out":
                 scored.read(folder, self._held_out, self._seq_len)
             else:
-                (scored.solve if subject.kind == "solve" else scored.infill)(folder, self._sets[subject.set].exercises)
+                (scored.solve if subject.kind == "solve" else scored.infill)(folder, self._sets[subject.set].problems)
         result = folder.result()
         assert result
         return self._summed_up(measurement, result)
@@ -78,7 +78,7 @@ class Session(ExitStack):
             yield "held-out", _Subject("held-out", "", fingerprint([self._held_out, self._seq_len]))
         for name, each in self._sets.items():
             yield f"solve-{name}", _Subject("solve", name, each.digest)
-            if self._block.infill and any(exercise.lines for exercise in each.exercises):
+            if self._block.infill and any(problem.lines for problem in each.problems):
                 yield f"infill-{name}", _Subject("infill", name, each.digest)
 
     def _results(self, model: str) -> dict[str, str]:

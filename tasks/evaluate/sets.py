@@ -1,7 +1,7 @@
 """Reads a problem set, with what the harnesses' prompts and the reference solutions need beyond RL's problems."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from tokenloom.configs.errors import DataError, blaming
 from tokenloom.configs.evaluate import EvaluateBlock, ProblemSetBlock
@@ -14,31 +14,29 @@ from tokenloom.tasks.draws import permutation
 
 
 @dataclass(frozen=True)
-class Exercise:
-    """A problem with its reference solution, if it has one. That continues the problem's opening."""
-
-    problem: Problem
-    solution: str
-    brief: str
+class SetProblem(Problem):
+    solution: str = ""
+    """The set's reference, if it has one. It continues the opening."""
+    brief: str = ""
     """In MBPP's layout, the task and its first test."""
 
     @property
     def lines(self) -> dict[int, str]:
         """By number, the solution's lines that infilling leaves out: in HumanEval's layout, all that are not blank."""
-        lines = self.solution.split("\n") if self.problem.opening else []
+        lines = self.solution.split("\n") if self.opening else []
         return {number: line for number, line in enumerate(lines) if line.strip()}
 
 
 @dataclass(frozen=True)
 class ProblemSet:
-    exercises: list[Exercise]
+    problems: list[SetProblem]
     size: int
     """Its problems before the draw of `max_problems`."""
     skipped: int
 
     @property
     def digest(self) -> str:
-        return fingerprint([repr(each) for each in self.exercises])
+        return fingerprint([repr(astuple(each)) for each in self.problems])
 
 
 def reader_of(block: ProblemSetBlock, whole_records: bool = False) -> Reader:
@@ -56,21 +54,21 @@ def read_sets(block: EvaluateBlock) -> dict[str, ProblemSet]:
 
 def _read_set(block: ProblemSetBlock, most: int | None) -> ProblemSet:
     dataset, skipped = reader_of(block, whole_records=True).open(), 0
-    exercises: dict[str, Exercise] = {}
+    problems: dict[str, SetProblem] = {}
     for number, (unit, position, problem) in enumerate(dataset.placed()):
         name = problem.name or str(number)
         if problem.tests is None:
             if not block.skip_bad_records:
                 _explain_bad_record(block)
             skipped += 1
-        elif name in exercises:
+        elif name in problems:
             raise dataset.refusal(unit, position, f"an earlier problem is {name!r} too. Give each its own `task_id`.")
         elif not block.task_ids or (name.isdecimal() and block.task_ids[0] <= int(name) <= block.task_ids[1]):
-            exercises[name] = _exercise(replace(problem, name=name))
-    if not exercises:
+            problems[name] = _set_problem(replace(problem, name=name))
+    if not problems:
         within = " whose `task_id` is a number within `task_ids`" if block.task_ids else ""
         raise DataError(f"it has no usable problem{within}. Correct the set, or remove it.")
-    every = list(exercises.values())
+    every = list(problems.values())
     drawn = sorted(permutation(len(every), "problems")[:most].tolist())
     return ProblemSet([every[index] for index in drawn], len(every), skipped + dataset.skipped.total())
 
@@ -80,13 +78,14 @@ def _explain_bad_record(block: ProblemSetBlock) -> None:
     list(reader_of(block).open())
 
 
-def _exercise(problem: Problem) -> Exercise:
+def _set_problem(problem: Problem) -> SetProblem:
     record = tidied(problem.record)
     solution = next(_texts(record, "canonical_solution" if problem.opening else "code"), "")
     is_mbpp = not problem.opening and record.get("test_list")
     brief = f"{next(_texts(record, 'prompt', 'text'))}\n{record['test_list'][0]}" if is_mbpp else ""
     # Most of MBPP's solutions have Windows line ends, which would be much of what a model fails to predict.
-    return Exercise(replace(problem, record={}), solution.replace("\r\n", "\n"), brief)
+    solution = solution.replace("\r\n", "\n")
+    return SetProblem(problem.name, problem.statement, problem.opening, problem.tests, {}, solution, brief)
 
 
 def _texts(record: Record, *keys: str) -> Iterator[str]:

@@ -33,7 +33,7 @@ PRELOADED = (
 
 
 @dataclass
-class Child:
+class Fork:
     pid: int
     report: Connection
     status: int | None = None
@@ -100,7 +100,7 @@ class Server:
             share = tally.share()
         return {"reason": self._explain(reason, candidate, tester), "share": share}
 
-    def _explain(self, reason: str | None, candidate: Child, tester: Child) -> str:
+    def _explain(self, reason: str | None, candidate: Fork, tester: Fork) -> str:
         for child in (candidate, tester):
             if child.status == -signal.SIGPROF or child.cpu_seconds >= self.limits.cpu_seconds:
                 return "cpu limit"
@@ -113,7 +113,7 @@ class Server:
             raise OSError(f"the judge ended without a verdict (status {tester.status})")
         return "crashed" if reason == EXITED and candidate.status and candidate.status < 0 else reason
 
-    def _wait(self, candidate: Child, tester: Child, endings: Sequence[str]) -> str | None:
+    def _wait(self, candidate: Fork, tester: Fork, endings: Sequence[str]) -> str | None:
         """`endings` are the reasons that the judge gives once the candidate has closed its pipe."""
         if not self._until(tester.report.poll):
             return "time limit"
@@ -141,7 +141,7 @@ class Server:
             sys.exit()
 
     @contextmanager
-    def _fork(self, work: Callable[..., NoReturn], pipe: Connection, folder: str) -> Iterator[Child]:
+    def _fork(self, work: Callable[..., NoReturn], pipe: Connection, folder: str) -> Iterator[Fork]:
         """The child's first report is empty once it is confined, or else says why it could not be."""
         server = os.getpid()
         reader, writer = Pipe(duplex=False)
@@ -155,7 +155,7 @@ class Server:
                 writer.send_bytes((str(error) or type(error).__name__).encode())
             finally:
                 os._exit(1)
-        child = Child(pid, reader)
+        child = Fork(pid, reader)
         try:
             writer.close()
             if problem := reader.recv_bytes():

@@ -1,4 +1,4 @@
-"""What is asked of a model, and what is made of its answers."""
+"""What is asked of a model, and what is made of its samples."""
 
 import json
 import math
@@ -50,23 +50,23 @@ def qwen():
     return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-def prompt_of(poser, exercise):
-    return poser.prompter.vocabulary.decode(next(poser.questions(exercise)).prompt).removeprefix("<|endoftext|>")
+def prompt_of(poser, problem):
+    return poser.prompter.vocabulary.decode(next(poser.prompts(problem)).ids).removeprefix("<|endoftext|>")
 
 
 @pytest.fixture(scope="module")
 def sets(pretrained):
-    return {name: each.exercises for name, each in read_sets(project(pretrained).evaluate).items()}
+    return {name: each.problems for name, each in read_sets(project(pretrained).evaluate).items()}
 
 
 @pytest.mark.parametrize(("split", "keeps"), [(gpt2, False), (qwen, True)])
 def test_a_prompt_keeps_its_last_newline_only_where_a_token_ends_there(sets, split, keeps):
-    poser, exercise, given = poser_of(split()), sets["functions"][0], HUMANEVAL[0]["prompt"]
-    assert prompt_of(poser, exercise) == (given if keeps else given.strip())
-    assert f"{'with' if keeps else 'without'} the last newline" in poser.manner([exercise])
+    poser, problem, given = poser_of(split()), sets["functions"][0], HUMANEVAL[0]["prompt"]
+    assert prompt_of(poser, problem) == (given if keeps else given.strip())
+    assert f"{'with' if keeps else 'without'} the last newline" in poser.manner([problem])
 
     def ends_a_token(poser):
-        prompt, text = next(poser.questions(exercise)).prompt, prompt_of(poser, exercise).rstrip()
+        prompt, text = next(poser.prompts(problem)).ids, prompt_of(poser, problem).rstrip()
         return poser.document(f"{text}\n    return y").ids[: len(prompt)] == prompt
 
     assert ends_a_token(poser)
@@ -81,10 +81,10 @@ def test_mbpp_is_a_docstring_with_its_first_test_and_a_chat_answer_opens_in_a_fe
 
 
 def test_each_line_that_is_not_blank_is_left_out_once(sets):
-    poser, exercise = poser_of(qwen()), sets["functions"][0]
-    gaps, opening = list(poser.gaps(exercise)), HUMANEVAL[0]["prompt"]
-    assert [poser.program(gap, exercise.lines[gap.number]) for gap in gaps] == [opening + exercise.solution] * 2
-    assert poser.prompter.vocabulary.decode(gaps[0].prompt).endswith(
+    poser, problem = poser_of(qwen()), sets["functions"][0]
+    gaps, opening = list(poser.gaps(problem)), HUMANEVAL[0]["prompt"]
+    assert [poser.program(gap, problem.lines[gap.number]) for gap in gaps] == [opening + problem.solution] * 2
+    assert poser.prompter.vocabulary.decode(gaps[0].ids).endswith(
         f"<|fim_prefix|>{opening}<|fim_suffix|>\n    return y\n<|fim_middle|>"
     )
 
@@ -130,25 +130,25 @@ def test_samples_are_cut_at_the_stops_run_against_the_tests_and_counted(unscored
             "tasks pass@3": 1 / 2,
         }
     )
-    answers = results(recipe, "solve-functions").answers()
-    assert [(each.completion, each.reason) for each in answers[:3]] == [
+    samples = results(recipe, "solve-functions").samples()
+    assert [(each.completion, each.reason) for each in samples[:3]] == [
         ("    return 1", "passed"),
         ("    return 9", "wrong answer"),
         ("  (", "syntax error"),
     ]
-    assert [each.finish for each in answers[6:]] == ["no room"] * 3
+    assert [each.finish for each in samples[6:]] == ["no room"] * 3
     assert "3 of 9 samples count as failed" in (unscored / "store/runs/tiny/evaluate/report.md").read_text()
 
 
 def test_a_problems_samples_differ_and_none_outgrows_the_context(scored):
     recipe = project(scored)
-    answers, poser = (
-        results(recipe, "solve-functions").answers(),
+    samples, poser = (
+        results(recipe, "solve-functions").samples(),
         Poser.of(run_folder(recipe, "pretrain"), recipe.evaluate),
     )
-    assert len({tuple(each.ids) for each in answers[:3]}) == 3
+    assert len({tuple(each.ids) for each in samples[:3]}) == 3
     assert all(
-        len(poser.document(each.prompt.removeprefix("<|endoftext|>")).ids) + len(each.ids) <= 48 for each in answers[:6]
+        len(poser.document(each.prompt.removeprefix("<|endoftext|>")).ids) + len(each.ids) <= 48 for each in samples[:6]
     )
 
 
@@ -176,12 +176,12 @@ def loaded(home, model, *overrides):
 
 
 def assert_greedy_as_in_transformers(recipe, tokenizer, model, prompts):
-    for answer, prompt in zip(results(recipe, "solve-functions", "loaded").answers(), prompts, strict=True):
+    for sample, prompt in zip(results(recipe, "solve-functions", "loaded").samples(), prompts, strict=True):
         asked = tokenizer(prompt, return_tensors="pt")
         ids = model.generate(**asked, do_sample=False, max_new_tokens=12)[0, asked["input_ids"].size(1) :].tolist()
-        assert answer.prompt == tokenizer.decode(asked["input_ids"][0])
-        assert list(answer.ids) == ids[: len(answer.ids)]
-        assert len(answer.ids) == len(ids) or any(stop in tokenizer.decode(answer.ids) for stop in HUMANEVAL_STOPS)
+        assert sample.prompt == tokenizer.decode(asked["input_ids"][0])
+        assert list(sample.ids) == ids[: len(sample.ids)]
+        assert len(sample.ids) == len(ids) or any(stop in tokenizer.decode(sample.ids) for stop in HUMANEVAL_STOPS)
 
 
 def test_a_loaded_model_gets_the_samples_and_the_bits_of_transformers(pretrained, tmp_path):
@@ -254,7 +254,7 @@ def test_task_ids_and_max_problems_choose_the_problems(tmp_path):
 
     def names(**settings):
         block = EvaluateBlock(sets={"some": {"files": str(path), "task_ids": [11, 20]}}, **settings)
-        return [int(each.problem.name) for each in read_sets(block)["some"].exercises]
+        return [int(each.name) for each in read_sets(block)["some"].problems]
 
     assert names() == list(range(11, 21))
     assert len(few := names(max_problems=3)) == 3 and set(few) < set(names(max_problems=6)) < set(names())

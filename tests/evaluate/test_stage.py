@@ -13,7 +13,7 @@ from support import cli, project, snapshot, write_jsonl
 
 from tokenloom import RecipeError, load_recipe
 from tokenloom.configs.errors import ChangedError
-from tokenloom.storage.evaluations import Answer, Result
+from tokenloom.storage.evaluations import GradedSample, Result
 from tokenloom.storage.runs import Standing
 from tokenloom.storage.stages import Input
 from tokenloom.tasks.bindings import bind, binding_of
@@ -74,7 +74,7 @@ def test_a_crash_loses_no_stored_sample_and_changes_none(unscored, scored):
     assert stage_status(recipe, "evaluate").state == "failed"
     assert evaluate(recipe, Dying) == ALL[1:]
     assert drawn[:3] == [4, 2, 2]
-    assert results(recipe, "solve-functions").answers() == results(project(scored), "solve-functions").answers()
+    assert results(recipe, "solve-functions").samples() == results(project(scored), "solve-functions").samples()
     assert stage_status(recipe, "evaluate").state == "done" and not list(unscored.rglob("parts"))
 
 
@@ -182,7 +182,9 @@ def tags_in(page):
 def test_markup_in_samples_and_settings_stays_text_and_a_urls_secret_stays_out(home):
     recipe = project(home)
     folder, evaluation = evaluation_folder(recipe), evaluation_folder(recipe).evaluation()
-    results(recipe, "solve-tasks").finish(Result(), [Answer(MARKUP, 0, MARKUP, MARKUP, [1], "stop", True, MARKUP)])
+    results(recipe, "solve-tasks").finish(
+        Result(), [GradedSample(MARKUP, 0, MARKUP, MARKUP, [1], "stop", True, MARKUP)]
+    )
     page = samples_page(folder, evaluation)
     assert page.count("onerror") == 4 and tags_in(page) == {"h3", "pre", "code"}
 
