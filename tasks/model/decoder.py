@@ -122,7 +122,8 @@ class Decoder(nn.Module):
         self.shape = shape
         self.version = 0
         self.precision = torch.float32
-        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.width)
+        # Zeros, since drawing them on the meta device would import the compiler.
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.zeros(shape.vocab_size, shape.width), freeze=False)
         self.layers = nn.ModuleList(Layer(shape, number) for number in range(shape.layers))
         self.norm = Norm(shape.width, shape.norm_eps)
         self.lm_head = None if shape.tie_embeddings else Linear(shape.width, shape.vocab_size, bias=False)

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -56,6 +58,16 @@ def assert_same_logits(source, folder, ids):
 )
 def test_a_loaded_model_gives_the_logits_of_transformers(tmp_path, family, changes):
     assert_same_logits(Pretrained(str(saved(tmp_path, family, **changes))), tmp_path, list(range(0, 400, 7)))
+
+
+def test_a_sampler_and_its_model_do_without_the_compiler(tmp_path):
+    script = f"""
+import sys, tokenloom.tasks.model.sampler
+from tokenloom.tasks.model import sources, weights
+weights.read_decoder(sources.Pretrained({str(saved(tmp_path, "llama"))!r}))
+print(*sys.modules)
+"""
+    assert "torch._dynamo" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
 
 def test_smollm2_loads_by_its_id_and_gives_the_logits_of_transformers():

@@ -68,7 +68,7 @@ def test_samples_follow_the_models_distribution_and_zero_temperature_its_mode(to
     torch.testing.assert_close(shares, kept / kept.sum(), atol=0.025, rtol=0)
     assert torch.equal(shares > 0, kept > 0)
     (greedy,) = sample(model, [Request((0, 7), (0, 1))], Sampling(1, 0.0, ()))
-    assert [each.ids for each in greedy] == [(int(shares.argmax()),)] * 2
+    assert [each.ids for each in greedy] == [(int(kept.argmax()),)] * 2
 
 
 def test_top_p_reaches_as_far_down_a_flat_distribution_as_it_must():

@@ -127,6 +127,7 @@ def test_the_loader_starts_at_any_step_without_the_shards_before_it_and_reads_on
 
 def test_ids_past_16_bits_are_trained_on_as_they_are():
     model = Decoder(Shape(65_540, 4, 1, 8, 1, 1, 8, 8, tie_embeddings=False))
+    model.initialize(0)
     before = model.embed_tokens.weight.detach().clone()
     engine = Engine(model, Ranks(torch.device("cpu")), Extent(1, 2), Optimizing(1e-3), Computing())
     engine.step(engine.stage(Batch.of(Ragged.of([np.array([65_536, 65_537, 3], np.int32)]), 0)), 1e-3)
