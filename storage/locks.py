@@ -63,12 +63,17 @@ class Lease:
     def holder(self) -> str:
         return f"process {self.pid} on {self.host}"
 
+    @property
+    def released(self) -> "Lease":
+        return replace(self, expires=0.0)
+
     def is_live(self) -> bool:
         died_here = self.host == socket.gethostname() and not psutil.pid_exists(self.pid)
         return time.time() < self.expires and not died_here
 
 
 # Each kind of taker stores its own lease before it looks for the other kind's, so one of two always sees the other.
+# A holder whose lease ran out may only be cut off. It learns of its loss from a key that its renewals never write.
 
 
 @contextmanager
@@ -76,7 +81,7 @@ def _sole_lease(store: Store, name: str) -> Iterator[None]:
     """Sole leases are numbered, and taking one means creating the next number, so two takers cannot both win."""
     number, held = _newest_sole(store, name)
     mine = Lease.new()
-    if not held:
+    if not (held and held.is_live()):
         number += 1
         held = create_record(store, _sole_key(name, number), mine)
     if held != mine:
@@ -88,7 +93,7 @@ def _sole_lease(store: Store, name: str) -> Iterator[None]:
             yield
     finally:
         with suppress(StoreError):  # it then runs out
-            write_record(brief, key, replace(mine, expires=0.0))
+            write_record(brief, key, mine.released)
 
 
 @contextmanager
@@ -97,9 +102,8 @@ def _shared_lease(store: Store, name: str) -> Iterator[None]:
     key, brief = f"{_sharers(name)}/{mine.owner}.json", store.impatient
     write_record(store, key, mine)
     try:
-        with _renewed(brief, name, key, mine, is_lost=lambda: not brief.exists(key)):
-            if held := _newest_sole(store, name)[1]:
-                raise LockedError(name, held.holder)
+        with _renewed(brief, name, key, mine, is_lost=lambda: brief.exists(_eviction_key(name, mine))):
+            _evict_sole(store, name, mine)
             yield
     finally:
         with suppress(StoreError):  # it then runs out
@@ -114,20 +118,34 @@ def _sharers(name: str) -> str:
     return f"locks/{name}.sharers"
 
 
+def _eviction_key(name: str, sharer: Lease) -> str:
+    return f"locks/{name}.evicted/{sharer.owner}.json"
+
+
 def _newest_sole(store: Store, name: str) -> tuple[int, Lease | None]:
-    """The highest number taken, and its lease if that is live."""
+    """The highest number taken, and its lease."""
     number = max((int(found.removesuffix(".json")) for found in store.keys(f"locks/{name}.leases")), default=0)
-    lease = read_record(store, _sole_key(name, number), Lease)
-    return number, lease if lease and lease.is_live() else None
+    return number, read_record(store, _sole_key(name, number), Lease)
+
+
+def _evict_sole(store: Store, name: str, sharer: Lease) -> None:
+    """Raise if a sole holder is live. One whose lease ran out is stopped by the next number."""
+    number, held = _newest_sole(store, name)
+    if held and held.is_live():
+        raise LockedError(name, held.holder)
+    if held and held != held.released:
+        create_record(store, _sole_key(name, number + 1), sharer.released)
 
 
 def _evict_sharers(store: Store, name: str) -> None:
-    """Raise if a sharer is live. Otherwise delete their leases, which stops any that was only cut off."""
+    """Raise if a sharer is live. Those whose leases ran out are stopped by their eviction keys."""
     keys = [f"{_sharers(name)}/{found}" for found in store.keys(_sharers(name))]
-    for key in keys:
-        if (lease := read_record(store, key, Lease)) and lease.is_live():
+    leases = {key: lease for key in keys if (lease := read_record(store, key, Lease))}
+    for lease in leases.values():
+        if lease.is_live():
             raise LockedError(name, lease.holder)
-    for key in keys:
+    for key, lease in leases.items():
+        write_record(store, _eviction_key(name, lease), lease)
         store.delete(key)
 
 
