@@ -57,6 +57,11 @@ def site(standing, tmp_path_factory):
         yield SimpleNamespace(home=home, proxy=proxy, deploy=deploy, workers=workers)
 
 
+@pytest.fixture(autouse=True)
+def no_fault(site):
+    site.proxy.fault = lambda method, path: None
+
+
 @pytest.fixture
 def page(standing, tmp_path):
     if not (chromium := shutil.which("chromium")):
@@ -73,7 +78,7 @@ def page(standing, tmp_path):
 
 def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_goes_on(site, world, page):
     site.proxy.fault = lambda method, path: 403 if method == "PUT" and "shards/shard-00002" in path else None
-    soon = datetime.now(ZoneInfo(ZONE)) + timedelta(seconds=75)
+    soon = datetime.now(ZoneInfo(ZONE)) + timedelta(seconds=100)  # less its seconds, which leaves 40 to deploy
     pages = write_jsonl(site.home / "marked.jsonl", [{"text": text, "language": MARKUP} for text in texts()])
     problems = write_jsonl(site.home / "marked-problems.jsonl", [{"text": MARKUP, "test_list": ["assert y"]}])
     settings = ["name=pooled", "sft=null", "rl=null", f"mixture.sources.web.dataset.files={pages}"]
