@@ -24,7 +24,7 @@ from tokenloom.configs.errors import DataError, TokenloomError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import printable
-from tokenloom.tasks.data.files import checksum_of, is_unchanged, list_files, passed_over
+from tokenloom.tasks.data.files import checksum_of, is_unchanged, list_files, listing_of
 from tokenloom.tasks.data.splits import files_of_split, mixed_splits
 
 T = TypeVar("T")
@@ -80,11 +80,13 @@ def named_files(block: DatasetBlock, any_extension: bool) -> tuple[DataFile, ...
 
 def file_warnings(block: DatasetBlock) -> Iterator[str]:
     """Yields what may surprise among the files of a dataset that is trained on."""
-    any_extension = bool(block.backend or block.reader)
+    if not block.files:
+        return
     with suppress(TokenloomError):  # whoever reads them says what is wrong
-        if block.files and not block.split and (mixed := mixed_splits(list_files(block.files, any_extension))):
+        files, tables = listing_of(block.files, any_extension=bool(block.backend or block.reader))
+        if not block.split and (mixed := mixed_splits(files)):
             yield printable(mixed)
-        if block.files and not any_extension and (tables := passed_over(block.files)):
+        if tables:
             names = printable(", ".join(tables[:3]))
             yield f"{names} will not be read, since there are JSON or Parquet files. Give each format a set of its own."
 

@@ -1,21 +1,13 @@
-"""Finds the files behind a recipe's globs, and fetches their bytes from a disk, any fsspec URL or the Hub.
-
-The second half, from `open_ranges` on, lets a decoder read a remote file as if it were local. The decoder states the
-byte ranges that it needs. They are joined into few requests, which run ahead of it on threads, in bounded memory.
-"""
+"""Finds the files behind a recipe's globs, and fetches their bytes from a disk, any fsspec URL or the Hub."""
 
 import fnmatch
 import glob
-import io
-import os
 import posixpath
 import re
-import threading
-from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
@@ -34,7 +26,6 @@ from tokenloom.storage.retry import (
 from tokenloom.storage.store import Checksum
 
 T = TypeVar("T")
-Range = tuple[int, int]
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _BACKENDS = {
@@ -48,11 +39,6 @@ _BESIDE_ARROW = re.compile(r"dataset_info\.json|dataset_dict\.json|state\.json|c
 _OTHER_CODECS = (".xz", ".lzma", ".lz4", ".br", ".zip", ".7z", ".rar")
 _FROZEN_ON_HUB = re.compile(r"hf://datasets/[^/@]+/[^/@]+@[0-9a-f]{40}/")
 _REQUEST_BYTES = 2**23
-AHEAD_BYTES = 2**24
-"""How far one request may run ahead of its reader."""
-LARGE_BYTES = 2**23
-GAP_BYTES = 2**20
-_REQUESTS_AHEAD = 2
 
 
 def codec_of(name: str) -> str | None:
@@ -73,16 +59,20 @@ def data_files(paths: Collection[str]) -> list[str]:
     return [path for path in found if backend_of(path) in ("jsonl", "parquet")] or found
 
 
-def passed_over(patterns: Sequence[str]) -> list[str]:
-    """Returns the names of the tables that the globs match, and that `list_files` leaves out."""
-    taken = {file.url for file in list_files(patterns)}
-    others = (file.name for file in list_files(patterns, any_extension=True) if file.url not in taken)
-    return [name for name in others if backend_of(name) and not _BESIDE_ARROW.fullmatch(posixpath.basename(name))]
+class Listing(NamedTuple):
+    files: tuple[DataFile, ...]
+    passed_over: list[str]
+    """The names of the tables that the globs match too, and that are taken for notes."""
 
 
 def list_files(patterns: Sequence[str], any_extension: bool = False) -> tuple[DataFile, ...]:
     """Returns the data files that the globs match, each once, sorted. A folder stands for the files below it."""
+    return listing_of(patterns, any_extension).files
+
+
+def listing_of(patterns: Sequence[str], any_extension: bool) -> Listing:
     found: dict[str, tuple[int, str]] = {}
+    tables: set[str] = set()
     for pattern in patterns:
         with _explain_errors(pattern, "listed"):
             fs, matches = request_file(pattern, lambda fs, path: (fs, _glob(fs, path)), patience=0)
@@ -93,6 +83,8 @@ def list_files(patterns: Sequence[str], any_extension: bool = False) -> tuple[Da
                 "or at the working directory in --set."
             )
         for path in sorted(matches.keys() - files.keys()):
+            if backend_of(path) and not _BESIDE_ARROW.fullmatch(posixpath.basename(path)):
+                tables.add(_url_of(fs, path))
             unpacked, extension = posixpath.splitext(path)
             is_missed = backend_of(unpacked) and unpacked not in files and unpacked in data_files([*files, unpacked])
             if extension.lower() in _OTHER_CODECS and is_missed:
@@ -106,10 +98,15 @@ def list_files(patterns: Sequence[str], any_extension: bool = False) -> tuple[Da
                 f"{', '.join(_BACKENDS)}. Convert them, or set `dataset.backend` to their format."
             )
         for path, info in files.items():
-            found[fs.unstrip_protocol(path).removeprefix("file://")] = _size_and_version(fs, info)
+            found[_url_of(fs, path)] = _size_and_version(fs, info)
     paths = {url: "/" + url.partition("://")[2] if "://" in url else url for url in sorted(found)}
     root = posixpath.commonpath([posixpath.dirname(path) for path in paths.values()] or ["/"])
-    return tuple(DataFile(url, posixpath.relpath(path, root), *found[url]) for url, path in paths.items())
+    taken = tuple(DataFile(url, posixpath.relpath(path, root), *found[url]) for url, path in paths.items())
+    return Listing(taken, [posixpath.basename(url) for url in sorted(tables - found.keys())])
+
+
+def _url_of(fs: fsspec.AbstractFileSystem, path: str) -> str:
+    return fs.unstrip_protocol(path).removeprefix("file://")
 
 
 def is_unchanged(file: DataFile) -> bool:
@@ -243,173 +240,3 @@ def _is_hidden(match: str, pattern: str) -> bool:
 
 def _size_and_version(fs: fsspec.AbstractFileSystem, info: dict[str, Any]) -> tuple[int, str]:
     return info["size"], str(info.get("ETag") or info.get("mtime") or fs.ukey(info["name"]))
-
-
-@contextmanager
-def open_ranges(file: DataFile, ranges: Iterable[Range]) -> Iterator[io.RawIOBase]:
-    """Opens a file whose ranges will each be read from start to end, several at a time. Other reads cost requests."""
-    if is_local(file.url):
-        with io.FileIO(file.url) as local:
-            yield local
-        return
-    with _RemoteFile(file, ranges) as remote:
-        try:
-            yield remote
-        except Exception:
-            if remote.error:  # a decoder may have reported the failed download as damage
-                raise remote.error from None
-            raise
-
-
-def coalesce(ranges: Iterable[Range]) -> list[list[Range]]:
-    """Groups ranges into requests. A large range ends its request, since a reader needs what follows it at once."""
-    requests: list[list[Range]] = []
-    for start, end in sorted(ranges):
-        if requests:
-            before, until = requests[-1][-1]
-            if until - before < LARGE_BYTES and 0 <= start - until <= max(GAP_BYTES, (end - start) // 8):
-                requests[-1].append((start, end))
-                continue
-        requests.append([(start, end)])
-    return requests
-
-
-class _Download:
-    """Takes blocks from their source on a thread, up to `AHEAD_BYTES` ahead of `take`."""
-
-    def __init__(self, source: Generator[bytes, None, None]) -> None:
-        self._blocks: deque[memoryview] = deque()
-        self._held = 0
-        self._error: Exception | None = None
-        self._closed = False
-        self._changed = threading.Condition()
-        threading.Thread(target=self._run, args=(source,), name="download", daemon=True).start()
-
-    def _run(self, source: Generator[bytes, None, None]) -> None:
-        failure: Exception = EOFError("read past the end of a request")
-        try:
-            with closing(source):
-                for block in source:
-                    with self._changed:
-                        self._blocks.append(memoryview(block))
-                        self._held += len(block)
-                        self._changed.notify()
-                        self._changed.wait_for(lambda: self._closed or self._held < AHEAD_BYTES)
-                        if self._closed:
-                            return
-        except Exception as error:  # raised in the reader, once it has taken all that came before
-            failure = error
-        with self._changed:
-            self._error = failure
-            self._changed.notify()
-
-    def take(self, count: int) -> Iterator[memoryview]:
-        while count:
-            with self._changed:
-                self._changed.wait_for(lambda: self._blocks or self._error)
-                if not self._blocks:
-                    assert self._error
-                    raise self._error
-                block = self._blocks.popleft()
-                if len(block) > count:
-                    self._blocks.appendleft(block[count:])
-                    block = block[:count]
-                self._held -= len(block)
-                self._changed.notify()
-            count -= len(block)
-            yield block
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._blocks.clear()
-            self._changed.notify()
-
-
-class _Request:
-    """One download of neighbouring ranges. To reach a later one, the unread rest of earlier ones is set aside."""
-
-    def __init__(self, file: DataFile, ranges: list[Range]) -> None:
-        self._file, self._ranges = file, deque(ranges)
-        self._at, self._end = ranges[0][0], ranges[-1][1]
-        self._set_aside: dict[int, memoryview] = {}
-        self._download: _Download | None = None
-
-    def start(self) -> _Download:
-        self._download = self._download or _Download(fetch(self._file, self._at, self._end))
-        return self._download
-
-    def read(self, offset: int, count: int) -> Iterable[memoryview]:
-        if offset < self._at:
-            held = self._set_aside.pop(offset)
-            if len(held) > count:
-                self._set_aside[offset + count] = held[count:]
-            return [held[:count]]
-        while self._ranges[0][1] <= offset:
-            start, end = self._ranges.popleft()
-            if (start := max(start, self._at)) < end:
-                self._set_aside[start] = memoryview(b"".join(self._take(start, end)))
-        return self._take(offset, offset + count)
-
-    def _take(self, start: int, end: int) -> Iterator[memoryview]:
-        for _ in self.start().take(start - self._at):
-            pass  # the gap between two ranges
-        self._at = end
-        return self.start().take(end - start)
-
-    def close(self) -> None:
-        if self._download:
-            self._download.close()
-
-
-class _RemoteFile(io.RawIOBase):
-    """Serves each read from the request that holds it. A read that was not planned gets a new request."""
-
-    def __init__(self, file: DataFile, ranges: Iterable[Range]) -> None:
-        self.error: Exception | None = None
-        self._file, self._at, self._unplanned_bytes = file, 0, GAP_BYTES
-        self._requests: list[_Request] = []
-        self._expected: dict[int, tuple[int, int]] = {}  # by the offset of a range's next read: its request and end
-        for request in coalesce((start, min(end, file.size)) for start, end in ranges if 0 <= start < file.size):
-            self._plan(request)
-
-    def _plan(self, ranges: list[Range]) -> None:
-        self._expected |= {start: (len(self._requests), end) for start, end in ranges if start < end}
-        self._requests.append(_Request(self._file, ranges))
-
-    def readinto(self, buffer: Any) -> int:
-        if self._at >= self._file.size or not len(buffer):
-            return 0
-        if self._at not in self._expected:
-            self._plan([(self._at, min(self._file.size, self._at + self._unplanned_bytes))])
-            self._unplanned_bytes *= 4
-        number, end = self._expected.pop(self._at)
-        view, filled = memoryview(buffer).cast("B"), 0
-        for request in self._requests[number : number + 1 + _REQUESTS_AHEAD]:
-            request.start()
-        try:
-            for block in self._requests[number].read(self._at, min(len(view), end - self._at)):
-                view[filled : filled + len(block)] = block
-                filled += len(block)
-        except Exception as error:
-            self.error = error
-            raise
-        self._at += filled
-        if self._at < end:
-            self._expected[self._at] = number, end
-        return filled
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._file.size}[whence]
-        return self._at
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        for request in self._requests:
-            request.close()
-        super().close()

@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadRecordAt, Record, RecordReader, damage_at
-from tokenloom.tasks.data.files import fetch, open_ranges
+from tokenloom.tasks.data.files import fetch
 from tokenloom.tasks.data.parquet_pages import LIST_TYPES, Leaf, Rows, add_field, can_decode
+from tokenloom.tasks.data.ranges import open_ranges
 
 PAGED_BYTES = 2**26
 PAGED_MEMBERS = 10_000

@@ -20,9 +20,9 @@ from tokenloom.tasks.data.dataset import (
     Records,
     damage_at,
 )
-from tokenloom.tasks.data.files import open_ranges
 from tokenloom.tasks.data.jsonl import open_text
 from tokenloom.tasks.data.parquet import to_records
+from tokenloom.tasks.data.ranges import open_ranges
 
 _QUOTING = 'Put a cell that holds a separator, a quote or a line end in quotes, and write a quote within it as "".'
 _ARROW_FILE = b"ARROW1"
