@@ -10,7 +10,7 @@ from tokenloom.storage.records import create_record, read_record, write_record
 from tokenloom.storage.store import Store
 
 _SETTINGS = "settings.json"
-_FAILURE = "failure.json"
+FAILURE = "failure.json"
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ class StageFolder:
         return False
 
     def failure(self) -> Failure | None:
-        return read_record(self.store, self.key(_FAILURE), Failure)
+        return read_record(self.store, self.key(FAILURE), Failure)
 
     def record_failure(self, message: str, needs_change: bool = False) -> None:
-        write_record(self.store, self.key(_FAILURE), Failure(message, needs_change))
+        write_record(self.store, self.key(FAILURE), Failure(message, needs_change))
 
     def clear_failure(self) -> None:
-        self.store.delete(self.key(_FAILURE))
+        self.store.delete(self.key(FAILURE))
 
     def set_aside(self) -> str | None:
         """Moves the folder out of the way, and returns where it went, or None if it held nothing."""

@@ -20,13 +20,12 @@ import numpy as np
 from tokenloom.configs.errors import RecipeError
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 from tokenloom.storage.runs import Examples
-from tokenloom.tasks.data.conversations import Conversation, Turn
+from tokenloom.tasks.data.conversations import REASONING_KEYS, Conversation, Turn
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.template import Message, Template
 from tokenloom.tasks.data.tokenizer import NO_SPECIAL_TOKEN, Vocabulary
 
 REMEDY = "Set the stage's `chat_template` to chatml, to use ChatML in its place."
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # templates differ in what they call it
 _THINK, _END_THINK = "<think>", "</think>"
 
 # Halves of characters, which no valid text holds.
@@ -246,7 +245,7 @@ class Chat:
             message["content"] = message["content"] or self._calls.no_content
             extras["tool_calls"] = [each | {"function": self._in_form(each["function"])} for each in calls]
         if reasoning := extras.get("reasoning_content"):
-            extras |= dict.fromkeys(_REASONING, reasoning)
+            extras |= dict.fromkeys(REASONING_KEYS, reasoning)
         message |= self._guarded_within(extras)
 
     def _in_form(self, function: Message) -> Message:
@@ -310,7 +309,7 @@ class Chat:
     def _end_before(self, *later: Message) -> str | None:
         """Returns the first special token after an answer, but for any that also ends its reasoning."""
         answer = {"role": "assistant", "content": _MARK}
-        thinking = self._probe(answer | dict.fromkeys(_REASONING, _MARK), *later).split(_MARK)
+        thinking = self._probe(answer | dict.fromkeys(REASONING_KEYS, _MARK), *later).split(_MARK)
         within = {token.strip() for token in self._special.findall("".join(thinking[1:-1]))}
         return next((each for each in self._tokens_after_mark(self._probe(answer, *later)) if each not in within), None)
 

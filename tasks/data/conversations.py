@@ -23,6 +23,7 @@ MAX_TURNS = 1000
 MAX_CHARS = 4_000_000
 MAX_IMAGES = 64
 CAPTION_REQUEST = "Describe the image."
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # data sets and templates differ in what they call it
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
 _REQUESTS = {"instruction": "output", "prompt": "completion", "question": "answer"}
@@ -32,7 +33,6 @@ _SYSTEMS = ("system", "system_prompt")
 _CAPTIONS = ("caption", "captions", "text")
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
 _MASKS = ("weight", "train", "loss")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _TOOLS = ("tools", "functions")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -266,7 +266,7 @@ def _is_trained(turn: Record, role: str) -> bool:
 
 def _extras(turn: Record, role: str) -> Record:
     extras: Record = {key: _text(turn, key, _TURN) for key in ("name", "tool_call_id") if turn.get(key)}
-    if role == "assistant" and (key := next(filter(turn.get, _REASONING), None)):
+    if role == "assistant" and (key := next(filter(turn.get, REASONING_KEYS), None)):
         extras["reasoning_content"] = _text(turn, key, _TURN)
     if calls := _from_json(turn.get("tool_calls") or turn.get("function_call")):
         if role != "assistant":

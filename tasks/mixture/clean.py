@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tokenloom.storage.locks import lock
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.pieces import TOKENS, Piece, find_piece, free_tokens, whole_pieces
+from tokenloom.storage.stages import FAILURE
 from tokenloom.storage.store import Store
 
 _AT_ONCE = 16
@@ -59,5 +60,5 @@ def clean(store: Store, cleaning: Cleaning) -> None:
 
 def _mixtures(store: Store) -> dict[str, MixtureFolder]:
     keys = (key.partition("/") for key in store.keys("mixtures") if key.count("/") == 1)
-    names = [name for name, _, file in keys if file != "failure.json"]  # a refused mixture has left only that
+    names = [name for name, _, file in keys if file != FAILURE]  # a refused mixture has left only that
     return {name: MixtureFolder.at(store, name) for name in names}
