@@ -164,6 +164,11 @@ class Training:
             yield f"set {stage}.parallel to fsdp on {shards} such GPUs"
 
 
+def layers_like(config: ModelConfig, layers: int, width: int) -> int:
+    """Returns how many of the decoder's layers keep as many activations as an encoder of that shape."""
+    return math.ceil(layers * width / config.width)
+
+
 def _kept_by_layer(config: ModelConfig, device: Device, seq_len: int) -> int:
     """Returns the bytes that a layer keeps of one token for the backward pass. A norm keeps two tensors in fp32."""
     queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width

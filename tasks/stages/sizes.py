@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -47,7 +48,8 @@ from tokenloom.tasks.train.start import (
 
 _MOST_BYTES_READ = 20_000_000
 _NOT_OF_ENCODER = ("text_model.", "text_projection.", "visual_projection.", "logit_", "classifier.")
-_ENCODER_WIDTH = 768  # the default of each supported kind, which a config.json may leave out
+# The defaults of each supported kind, which a config.json may leave out.
+_ENCODER_SHAPE: dict[str, Any] = {"hidden_size": 768, "num_hidden_layers": 12}
 
 
 class Unknown(Exception):
@@ -80,6 +82,7 @@ class PlannedEncoder:
 
     parameters: int
     width: int
+    layers: int
     tokens: int
 
     def projector_parameters(self, decoder: ModelConfig) -> int:
@@ -253,7 +256,8 @@ def _read_encoder(encoder: PretrainedEncoder, side: int | None) -> PlannedEncode
                 parameters += sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
     if not parameters:
         raise Unknown(f"the weights of {encoder.location} are not on this machine")
-    return PlannedEncoder(parameters, config.encoder.get("hidden_size", _ENCODER_WIDTH), config.tokens)
+    shape = _ENCODER_SHAPE | config.encoder
+    return PlannedEncoder(parameters, shape["hidden_size"], shape["num_hidden_layers"], config.tokens)
 
 
 def _local_folder(model: Pretrained, *files: str) -> str:

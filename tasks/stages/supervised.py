@@ -17,7 +17,7 @@ from tokenloom.tasks.data.decontaminate import decontamination_index
 from tokenloom.tasks.data.mixing import weighted
 from tokenloom.tasks.mixture.plan import row_counts
 from tokenloom.tasks.model.flops import FORWARD, Workload
-from tokenloom.tasks.model.memory import Fit, Machine, Training
+from tokenloom.tasks.model.memory import Fit, Machine, Training, layers_like
 from tokenloom.tasks.stages.base import Check, Example, Preview, StageInput
 from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.sizes import Unknown, is_stored, mixture_quotas, packed_rows, planned_encoder, planned_model
@@ -306,7 +306,8 @@ class VisionStage(SftStage):
         learns = getattr(self.block, "train_encoder", False)
         frozen = (0 if learns else encoder.parameters) + (work.config.parameters if self.name == "vlm" else 0)
         others = encoder.parameters + encoder.projector_parameters(work.config)
-        return replace(work, other_parameters=others, frozen_parameters=frozen)
+        layers = layers_like(work.config, encoder.layers, encoder.width) if learns else 0
+        return replace(work, other_parameters=others, frozen_parameters=frozen, other_layers=layers)
 
     def _encoder_workload(self) -> Workload:
         """Returns the encoder and the projector, at 6 FLOPs for each trained weight and patch, or 2 if it is frozen."""

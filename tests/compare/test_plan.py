@@ -1,5 +1,6 @@
 """The steps, parameters, FLOPs and GPU hours of `plan`, and what it says of figures that it cannot know."""
 
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -14,8 +15,10 @@ from tokenloom import RecipeError, load_recipe
 from tokenloom.cli.compute import assumed_gpu, compute_lines
 from tokenloom.storage.runs import read_prepared, run_folder
 from tokenloom.tasks.model.flops import Gpu, Workload
+from tokenloom.tasks.model.memory import Training
 from tokenloom.tasks.model.sources import read_model_config
-from tokenloom.tasks.stages.registry import stages_of
+from tokenloom.tasks.stages.registry import stage_of, stages_of
+from tokenloom.tasks.stages.sizes import planned_model
 from tokenloom.tasks.train.prepare import pack_conversations
 
 
@@ -137,6 +140,20 @@ def test_a_vision_stage_has_its_encoder_and_its_steps_once_it_is_packed(trained,
     pack_conversations(recipe, "vlm")
     found = workloads(recipe)
     assert (found["vlm"].steps, found["vlm encoder"].flops) == (1, pytest.approx(4 * (2 * encoder + 6 * projector)))
+
+
+@pytest.mark.slow
+def test_an_encoder_that_learns_is_planned_with_the_memory_that_its_worker_counts(trained, tmp_path):
+    home = shutil.copytree(trained, tmp_path / "home")
+    write_vision(home)
+    captions = f"{{files: {home}/data/captions.jsonl}}"
+    settings = f"vlm={{encoder: {home}/encoder, dataset: {captions}}}", f"vlm_sft.dataset={captions}"
+    encoder = json.loads((home / "encoder/config.json").read_text())["vision_config"]
+    for learns in (False, True):
+        recipe = project(home, *settings, f"vlm_sft.train_encoder={str(learns).lower()}")
+        config = planned_model(recipe, "vlm_sft").config
+        work = stage_of(recipe, "vlm_sft").with_encoder(Training("vlm_sft", config, 48, 1))
+        assert work.other_layers == learns * encoder["num_hidden_layers"] * encoder["hidden_size"] / config.width
 
 
 def test_a_total_says_whether_it_is_a_bound_and_whether_it_lacks_a_part():
