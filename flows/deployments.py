@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import httpx
 from prefect import get_client
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.deployments.runner import RunnerDeployment
+from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.exceptions import ObjectLimitReached, ObjectUnsupported
 from prefect.runner import Runner
 from prefect.schedules import Cron, Schedule
@@ -26,7 +26,7 @@ from tokenloom.configs.errors import ChangedError, RecipeError, redacted
 from tokenloom.configs.schema import Recipe, dated
 from tokenloom.flows.mixture import repair
 from tokenloom.flows.run import run
-from tokenloom.flows.runtime.containers import Jobs
+from tokenloom.flows.runtime.containers import Jobs, Placement
 from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG, ZONE_VARIABLE
 from tokenloom.flows.runtime.forms import in_form_terms
 from tokenloom.flows.runtime.pools import notification_block, notify_failures, watch_heartbeats
@@ -76,8 +76,9 @@ def _explaining_refusals() -> Iterator[None]:
     """Prefect Cloud limits the deployments, pools and automations of each of its plans."""
     try:
         yield
-    except (ObjectLimitReached, ObjectUnsupported, httpx.HTTPStatusError) as error:
-        answer = getattr(getattr(error, "http_exc", error), "response", None)
+    except (ObjectLimitReached, ObjectUnsupported, DeploymentApplyError, httpx.HTTPStatusError) as error:
+        cause = error.__cause__ if isinstance(error, DeploymentApplyError) else error
+        answer = getattr(getattr(cause, "http_exc", cause), "response", None)
         if answer is None or answer.status_code not in (401, 403, 422):
             raise
         raise RecipeError(
@@ -117,9 +118,13 @@ def deploy(recipe: Recipe, timing: Timing, notify: str | None, pools: Pools) -> 
         )
     block = notification_block(notify) if notify else None
     with get_client(sync_client=True) as client:
-        cpu, gpu = ((each.pool, each.prepare(client, timing.environment)) for each in (pools.cpu, pools.gpu))
-    deployments = deployments_of(recipe, timing, (cpu, gpu))
-    _announce(deployments, [each.apply() for each in deployments], block, timing)  # type: ignore[misc]
+        cpu, gpu = (each.prepare(client, timing.environment) for each in (pools.cpu, pools.gpu))
+        deployments = deployments_of(recipe, timing, (cpu, gpu))
+        ids: list[UUID] = [each.apply() for each in deployments]  # type: ignore[misc]
+        for id, deployment in zip(ids, deployments, strict=True):
+            if steps := (gpu if deployment.flow_name in _gpu_flows(recipe) else cpu).pull_steps:
+                client.update_deployment(id, DeploymentUpdate(pull_steps=steps))
+    _announce(deployments, ids, block, timing)
     for pool in dict.fromkeys((pools.cpu.pool, pools.gpu.pool)):
         print(f"Start a worker with: prefect worker start --pool {pool}")
     if "://" not in recipe.store:
@@ -140,19 +145,14 @@ def _announce(deployments: Sequence[RunnerDeployment], ids: Sequence[UUID], bloc
     print(f"Prefect UI: {get_current_settings().ui_url}/deployments/deployment/{ids[0]}")
 
 
-def deployments_of(
-    recipe: Recipe, timing: Timing, pools: Sequence[tuple[str, dict[str, Any]]] = ()
-) -> list[RunnerDeployment]:
+def deployments_of(recipe: Recipe, timing: Timing, pools: Sequence[Placement] = ()) -> list[RunnerDeployment]:
     """Returns the recipe's deployments. `run` comes first, and alone has the schedule. Each runs once at a time.
 
-    `pools` has the name and the job variables of the CPU pool, and then of the GPU pool.
+    `pools` has the CPU pool, and then the GPU pool.
     """
     name, deployments = re.sub("[{}]", "", recipe.name), []
-    flows = [(run, False), *((flow_of(stage.name), stage.needs_gpu) for stage in stages_of(recipe))]
-    if recipe.mixture:
-        flows.append((repair, False))
-    for flow, needs_gpu in flows:
-        pool, variables = pools[needs_gpu] if pools else (None, None)
+    for flow in [run, *(flow_of(stage) for stage in recipe.stages), *([repair] if recipe.mixture else [])]:
+        placed = pools[flow.name in _gpu_flows(recipe)] if pools else None
         parameters = {"recipe": recipe.model_dump(mode="json", exclude_none=True)}
         deployments.append(
             RunnerDeployment.from_flow(
@@ -163,9 +163,13 @@ def deployments_of(
                 concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
                 parameters=parameters | ({"deployments": name} if pools and flow is run else {}),
                 tags=[TAG, name],
-                work_pool_name=pool,
-                job_variables=variables,
+                work_pool_name=placed.pool if placed else None,
+                job_variables=placed.variables if placed else None,
                 entrypoint_type=EntrypointType.MODULE_PATH,
             )
         )
     return deployments
+
+
+def _gpu_flows(recipe: Recipe) -> set[str]:
+    return {flow_of(stage.name).name for stage in stages_of(recipe) if stage.needs_gpu}

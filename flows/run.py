@@ -6,7 +6,7 @@ from prefect import get_run_logger
 
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import as_read, deployed_run, is_deployed, recipe_flow, tagged
+from tokenloom.flows.runtime.entry import as_read, deployed_run, is_deployed, log_warning, recipe_flow, tagged
 from tokenloom.flows.runtime.forms import cancelling_repeats
 from tokenloom.flows.runtime.pools import run_deployed
 from tokenloom.storage.stages import StageFolder
@@ -33,7 +33,7 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
     try:
         with cancelling_repeats(deployed) if deployed else nullcontext():
             if deployed and not deployments:
-                preflight(recipe, recipe.stages, restart)
+                preflight(recipe, recipe.stages, restart, warn=log_warning)
             if restart:
                 (stage := stage_of(recipe, restart)).require()
                 log.info("Set aside: %s", ", ".join(stage.restart()) or "nothing")
@@ -58,15 +58,17 @@ def _finish(stage: Stage, done: list[Stage], deployments: str | None) -> bool:
                 flow_of(stage.name)(stage.recipe)
     elif is_deployed():  # a command prints them itself
         for notice in stage.notices():
-            get_run_logger().warning("%s", as_read(notice))
+            log_warning(notice)
     done.append(stage)
     return has_work
 
 
 def _publish(recipe: Recipe, done: list[Stage], problem: str | None = None) -> None:
     folder = StageFolder(Store(recipe.store), f"runs/{recipe.name}")
-    when = "its end" if len(done) == len(recipe.stages) else f"{len(done)} of {len(recipe.stages)} stages"
+    is_partial = len(done) < len(recipe.stages)
+    when = f"{len(done)} of {len(recipe.stages)} stages" if is_partial else "its end"
     try:
-        Artifacts(folder, when).page("summary", summary_page(recipe, done, problem))
+        headline = () if is_partial else done[-1].headline()
+        Artifacts(folder, when, is_partial).page("summary", summary_page(recipe, done, problem), headline)
     except TokenloomError as error:  # no reason to stop, or to hide why the run has
         get_run_logger().warning("The summary cannot be renewed. %s", error)

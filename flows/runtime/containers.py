@@ -1,10 +1,14 @@
-"""What `deploy` gives the jobs of a work pool: an image, GPUs, a Kubernetes secret, and any other job variables."""
+"""What `deploy` gives the jobs of a work pool: an image, GPUs, a Kubernetes secret, and any other job variables.
+
+A container's job also checks its image first, since no code of ours can report that Tokenloom is missing there.
+"""
 
 import json
+import shlex
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
@@ -14,23 +18,39 @@ from prefect.workers.process import ProcessWorker
 
 from tokenloom.configs.errors import RecipeError, is_secret, redacted
 from tokenloom.configs.loader import parse_setting, suggestion
+from tokenloom.tasks.common.progress import console
 
 _REFERENCE = "{{ prefect.blocks."
 _SHARED_MEMORY = "8g"  # NCCL's ranks talk through /dev/shm, which a container keeps to 64 MB
+_CONTAINER_POOLS = ("docker", "kubernetes")
+_IMAGE_CHECK = (
+    "command -v tokenloom && exit; "
+    'prefect api POST "/flow_runs/$PREFECT__FLOW_RUN_ID/set_state" --data "$CRASH"; echo "$MESSAGE" >&2; exit 1'
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a deployment's runs go, and what Prefect does there before it loads the flow."""
+
+    pool: str
+    variables: dict[str, Any]
+    pull_steps: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Jobs:
     """The jobs of one pool. `variables` are as typed, KEY=VALUE with dots in the key."""
 
+    kind: Literal["cpu", "gpu"]
     pool: str
     image: str | None = None
     gpus: int | None = None
     secret: str | None = None
     variables: Sequence[str] = ()
 
-    def prepare(self, client: SyncPrefectClient, environment: dict[str, str]) -> dict[str, Any]:
-        """Makes the pool ready, and returns the job variables. A pool that is absent becomes one of processes."""
+    def prepare(self, client: SyncPrefectClient, environment: dict[str, str]) -> Placement:
+        """Makes the pool ready for these jobs. A pool that is absent becomes one of processes."""
         found: dict[str, Any] = {"env": dict(environment)}
         for text in self.variables:
             ((key, value),) = parse_setting(text).items()
@@ -56,7 +76,21 @@ class Jobs:
             )
         if template != pool.base_job_template:
             client.update_work_pool(pool.name, WorkPoolUpdate(base_job_template=template))
-        return found
+        defaults = {key: each.get("default") for key, each in known.items()}
+        return Placement(self.pool, found, self._image_check(defaults | found) if pool.type in _CONTAINER_POOLS else [])
+
+    def _image_check(self, variables: dict[str, Any]) -> list[dict[str, Any]]:
+        """Returns a step that ends a run with the cause and the remedy, in place of the traceback of an import."""
+        remedy = f"Build one from Tokenloom's Dockerfile, and deploy again with --{self.kind}-image."
+        if not (image := variables.get("image")):
+            warning = f"Warning: no image is named for the pool {self.pool}, and Prefect's own has no Tokenloom."
+            console.print(f"{warning} {remedy}", soft_wrap=True)
+        if variables.get("command"):  # which may find Tokenloom in a way of its own
+            return []
+        message = f"The image {f'{image} ' if image else ''}of the pool {self.pool} has no Tokenloom. {remedy}"
+        crash = json.dumps({"state": {"type": "CRASHED", "message": message}})
+        step = {"script": shlex.join(["sh", "-c", _IMAGE_CHECK]), "env": {"MESSAGE": message, "CRASH": crash}}
+        return [{"prefect.deployments.steps.run_shell_script": step | {"stream_output": False}}]
 
     def _pool(self, client: SyncPrefectClient) -> WorkPool:
         template = ProcessWorker.get_default_base_job_template()

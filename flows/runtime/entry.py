@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import httpx
@@ -150,11 +151,15 @@ def as_read(message: str) -> str:
     return in_form_terms(message) if is_deployed() or DEPLOYED_TAG in flow_run.tags else message
 
 
+def log_warning(warning: str) -> None:
+    get_run_logger().warning("%s", as_read(warning))
+
+
 def _has_work(recipe: Recipe, stage: str | None, shards: Sequence[int]) -> bool:
     threading.Thread(target=exit_when_orphaned, args=[os.getppid()], daemon=True).start()
-    for notice in [*stage_of(recipe, stage).notices(), *stage_of(recipe, stage).file_warnings()] if stage else ():
-        get_run_logger().warning("%s", as_read(notice))
-    if stage and not preflight(recipe, [stage], shards=shards):
+    for notice in stage_of(recipe, stage).notices() if stage else ():
+        log_warning(notice)
+    if stage and not preflight(recipe, [stage], shards=shards, warn=log_warning):
         get_run_logger().info("Nothing to do: the store already has all of it.")
         return False
     return True
@@ -194,7 +199,7 @@ class Recorded(TaskRunner[Any]):
         EventsWorker.drain_all(timeout=1)
         time.sleep(_RECORDER_SECONDS)
         for run in self._unended(client):
-            client.set_task_run_state(run["id"], Cancelled(message="The run was stopped."), force=True)
+            client.set_task_run_state(UUID(run["id"]), Cancelled(message="The run was stopped."), force=True)
 
     def _unended(self, client: SyncPrefectClient) -> list[dict[str, Any]]:
         unended = self._runs_that({"type": {"any_": ["PENDING", "RUNNING", "SCHEDULED"]}})
@@ -207,7 +212,7 @@ class Recorded(TaskRunner[Any]):
         if lost:  # a task whose worker died has nobody left to end its run
             for run in self._unended(client):
                 if run["id"] in lost:
-                    client.set_task_run_state(run["id"], Crashed(message=str(lost[run["id"]])), force=True)
+                    client.set_task_run_state(UUID(run["id"]), Crashed(message=str(lost[run["id"]])), force=True)
 
     def _wait_until_recorded(self, client: SyncPrefectClient, expected: int) -> None:
         seconds = _AFTER_OUTAGE_SECONDS if server_health().last_away > self._entered else _RECORDING_SECONDS

@@ -62,10 +62,10 @@ def run_deployed(deployment: str, stage: Stage) -> None:
             raise
     if not state.is_completed():
         cause = state.message if state.is_failed() else f"It ended as {state.name}. Retry the run to resume it."
-        if state.is_crashed() and not ended.start_time:
+        if state.is_crashed() and not ended.run_count:
             cause = (
-                f"Its job ended before its flow began: {str(state.message).rstrip('.')}. Check that the image or the "
-                f"workers of the pool {ended.work_pool_name} have Tokenloom, and retry the run."
+                f"Its job ended before its flow began. {str(state.message).rstrip('.')}.\n"
+                f"Retry the run once the pool {ended.work_pool_name} can start jobs that have Tokenloom."
             )
         raise TokenloomError(f"{stage.name}: {cause}")
 

@@ -8,7 +8,7 @@ import base64
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -118,16 +118,17 @@ class Artifacts:
     def table(self, name: str, rows: list[dict[str, Any]]) -> None:
         self._publish(name, TableArtifact(table=rows))
 
-    def page(self, name: str, content: str) -> None:
-        self._publish(name, MarkdownArtifact(markdown=f"{self._notice}\n\n{content}".lstrip()))
+    def page(self, name: str, content: str, headline: Sequence[str] = ()) -> None:
+        """The lines of `headline` can be read in the run's list of artifacts, without opening the page."""
+        self._publish(name, MarkdownArtifact(markdown=f"{self._notice}\n\n{content}".lstrip()), headline)
 
     def withdraw(self, name: str) -> None:
         """Deletes an artifact that is no longer true."""
         _outbox().put(key := f"{self._key}-{name}", partial(_delete_others, key, self._location, None))
 
-    def _publish(self, name: str, content: Artifact) -> None:
+    def _publish(self, name: str, content: Artifact, headline: Sequence[str] = ()) -> None:
         key = f"{self._key}-{name}"
-        artifact = _of_this_run(content, key, self._description)
+        artifact = _of_this_run(content, key, "\n\n".join([self._description, *map(escaped, headline)]))
         _outbox().put(key, partial(_replace, artifact, self._location))
 
 

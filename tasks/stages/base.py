@@ -180,6 +180,10 @@ class Stage(ABC):
         """Returns the stage's lines in the summary that ends a run."""
         return [f"{self.title}: {self.progress()}"]
 
+    def headline(self) -> list[str]:
+        """Returns the finished stage's result in a few lines, for a run that ends with it."""
+        return [next(iter(self.summary()))]
+
     def preview(self) -> Preview:
         """Returns the stage's first examples. It needs only the tokenizer, and stores nothing."""
         raise RecipeError(f"{self.name} trains on nothing. Name another stage.")

@@ -3,7 +3,7 @@
 What is checked is up to each stage. See `Stage.preflight` and `Stage.verification`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tokenloom.configs.errors import DamagedError, RecipeError
 from tokenloom.configs.schema import Recipe
@@ -13,8 +13,16 @@ from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.registry import REGISTRY, stage_of
 
 
+def _print_warning(warning: str) -> None:
+    console.print(f"Warning: {warning}", soft_wrap=True)
+
+
 def preflight(
-    recipe: Recipe, names: Sequence[str], restart: str | None = None, shards: Sequence[int] = ()
+    recipe: Recipe,
+    names: Sequence[str],
+    restart: str | None = None,
+    shards: Sequence[int] = (),
+    warn: Callable[[str], None] = _print_warning,
 ) -> list[str]:
     """Checks the named stages against the data, the store and this machine, and returns those with work to do.
 
@@ -35,7 +43,7 @@ def preflight(
         for name in pending:
             stage_of(recipe, name).preflight(pending, anew=name in anew)
             for warning in stage_of(recipe, name).file_warnings():
-                console.print(f"Warning: {warning}", soft_wrap=True)
+                warn(warning)
     if pending:
         store.check_writable()
     return pending

@@ -194,5 +194,12 @@ class EvaluateStage(Stage):
             yield from (f"  {model.name}: {warning}" for warning in model.warnings)
         yield f"  Report: {self.folder.store.location(self.folder.report_key)}"
 
+    def headline(self) -> list[str]:
+        evaluation = self.folder.evaluation()
+        assert evaluation
+        last = evaluation.models[-1]
+        rates = [score for score in last.scores if score.interval]
+        return [*(f"{last.name}: {score.name} {score}" for score in rates or last.scores), *last.caveats]
+
     def preview(self) -> Preview:
         raise RecipeError("evaluate trains on nothing. Its prompts are stored with its samples. Name another stage.")

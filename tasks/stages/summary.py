@@ -37,7 +37,7 @@ def summary_page(recipe: Recipe, done: Sequence[Stage], problem: str | None = No
         parts = [f"# {escaped(recipe.name)} is finished"]
     else:
         parts = [f"# {escaped(recipe.name)} {'has failed' if problem else 'is not finished'}"]
-        parts.append(f"**This page is partial.** Still to come: {', '.join(left)}.")
+        parts.append(f"Still to come: {', '.join(left)}.")
     if problem:
         parts += [fenced(problem), "Finished work is kept. Mend the cause, and press **Retry** on this run."]
     for stage in reversed(done):

@@ -17,7 +17,7 @@ from tokenloom.configs.errors import DataError, RecipeError, error_context
 from tokenloom.storage.runs import Checkpoint, RunFolder, TrainState, run_folder
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.progress import console, short
-from tokenloom.tasks.common.text import counted
+from tokenloom.tasks.common.text import Columns, counted
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.dataset import file_warnings
 from tokenloom.tasks.data.factory import DatasetFactory
@@ -58,7 +58,7 @@ class TrainingStage(Stage):
         return self.folder.model() is not None
 
     def progress(self) -> str:
-        return f"{counted(self.step, 'steps')}"
+        return counted(self.step, "steps")
 
     def dependencies(self) -> list[str]:
         return [self.previous] if self.previous else []
@@ -179,6 +179,11 @@ class TrainingStage(Stage):
         yield from self.outcome(state)
         if not state.held_out[-1].values:
             yield "  Nothing was held out to measure. Raise `holdout`, or add data."
+
+    def headline(self) -> list[str]:
+        title, *lines = self.summary()
+        rows = [row for line in lines if isinstance(line, Columns) for row in line.rows[1:]]
+        return [title, *(f"{name}: {before} before, {after} after" for name, before, after in rows)]
 
     @abstractmethod
     def outcome(self, state: TrainState) -> Iterable[str]:

@@ -4,14 +4,18 @@ import logging
 
 import numpy as np
 import pytest
+from prefect import flow
+from prefect.settings import PREFECT_API_URL, temporary_settings
 from support import build_mixture, cli, project, write_jsonl
 
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.errors import ChangedError, DataError, NotRun
 from tokenloom.flows.runtime.forms import in_form_terms
 from tokenloom.storage.runs import Metrics
+from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.metrics import series_of
+from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.mixture import tasks
 from tokenloom.tasks.stages.registry import stage_of, stages_of
@@ -73,12 +77,10 @@ def test_prefect_logs_a_known_failure_without_its_traceback(error, has_traceback
     )
 
 
-def test_a_summary_says_that_it_is_partial_and_keeps_a_failure_as_text(tmp_path):
+def test_a_summary_says_what_is_to_come_and_keeps_a_failure_as_text(tmp_path):
     build_mixture(recipe := project(tmp_path))
     page = summary_page(recipe, stages_of(recipe)[:1], "<img src=x> failed")
-    assert (
-        "**This page is partial.** Still to come: Pretraining." in page and "```text\n<img src=x> failed\n```" in page
-    )
+    assert "Still to come: Pretraining." in page and "```text\n<img src=x> failed\n```" in page
     assert "| source | tokens | quota |" in page
 
 
@@ -108,3 +110,23 @@ def test_of_very_many_mistakes_a_few_are_described(tmp_path):
     with pytest.raises(RecipeError, match="500 problems") as refused:
         load_recipe(tmp_path / "r.yaml")
     assert str(refused.value).count("\n") == 20
+
+
+def test_after_many_updates_and_a_resumed_run_only_the_final_artifact_is_left(api, tmp_path):
+    here, elsewhere = (StageFolder(Store(str(tmp_path / store)), "runs/updated/pretrain") for store in "ab")
+
+    @flow
+    def attempt(folder, steps):
+        for step in steps:
+            Artifacts(folder, f"step {step}", is_partial=step < 60).page("report", f"at {step}")
+            flush_artifacts()
+
+    def left():
+        return sorted(each["data"] for each in api._all("artifacts") if each["key"] == "updated-pretrain-report")
+
+    with temporary_settings({PREFECT_API_URL: api.url}):
+        attempt(here, range(30))
+        assert left() == ["**Partial:** updated/pretrain at step 29, and not finished.\n\nat 29"]
+        attempt(elsewhere, [99])
+        attempt(here, range(30, 61))
+    assert left() == ["at 60", "at 99"]

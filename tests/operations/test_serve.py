@@ -96,6 +96,13 @@ def test_served_runs_are_dated_never_overlap_tell_of_failures_and_repair(world, 
         assert (world.ended(other)["state_name"], world.read(other)["tags"]) == ("Completed", ["other", "tokenloom"])
         assert poll(lambda: len(told) == 2) and exact_digest(recipe) == unbroken
 
+        restarted = world.ended(world.start("run/daily-date", restart="mixture"))
+        assert restarted["state_name"] == "Completed" and len(world.flow_runs(f"{name}-mixture")) == 2
+        world.call(f"flow_runs/{restarted['id']}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})  # Retry
+        poll(lambda: world.read(restarted)["run_count"] == 2)
+        assert world.ended(restarted)["state_name"] == "Completed"
+        assert len(list(tmp_path.glob("store/aside/*"))) == 1 and exact_digest(recipe) == unbroken
+
         running = processes_below(served.process)
         served.process.send_signal(signal.SIGTERM)
         served.finish()

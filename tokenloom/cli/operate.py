@@ -64,8 +64,8 @@ def deploy(
     from tokenloom.flows import deployments
     from tokenloom.flows.runtime.containers import Jobs
 
-    cpu = Jobs(cpu_pool, cpu_image, None, secret, cpu_variable or ())
-    gpu = Jobs(gpu_pool, gpu_image, gpus, secret, gpu_variable or ())
+    cpu = Jobs("cpu", cpu_pool, cpu_image, None, secret, cpu_variable or ())
+    gpu = Jobs("gpu", gpu_pool, gpu_image, gpus, secret, gpu_variable or ())
     deployments.deploy(loaded, deployments.Timing(cron, timezone), notify, deployments.Pools(cpu, gpu))
 
 

@@ -1,8 +1,10 @@
 """The commands that run stages, and the summary that ends a run. Each stage in the registry gets a command."""
 
 import re
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,8 +70,9 @@ def _run(
     from tokenloom.flows.runtime.server import server_loading
 
     arguments = as_typed(recipe, overrides)
+    again = f"{program()} {REGISTRY[stage].command if stage else 'run'} {arguments}"
     try:
-        with server_loading():
+        with _explaining_stops(again), server_loading():
             from tokenloom import pipeline
 
             if not pipeline.run(loaded := load(recipe, overrides), stage, restart, shards):
@@ -82,15 +85,30 @@ def _run(
     except TokenloomError as error:  # a task knows which command would help, but not how the recipe was given
         error.args = (re.sub(r"(`tokenloom \w+) RECIPE", lambda found: f"{found[1]} {arguments}", str(error)),)
         raise
-    except BaseException as error:
-        if not isinstance(error, Exception):
-            again = f"{program()} {REGISTRY[stage].command if stage else 'run'} {arguments}"
-            print(f"\nStopped. Finished work is kept. Continue with: {again}", file=sys.stderr)
-        raise
     names = [stage] if stage else loaded.stages
     _print_summary(loaded, names, arguments)
     for notice in (notice for name in names for notice in stage_of(loaded, name).notices(arguments)):
         print(f"\nWarning: {notice}")
+
+
+@contextmanager
+def _explaining_stops(command: str) -> Iterator[None]:
+    """Says how to go on after Ctrl-C or SIGTERM. Prefect sends the latter again once it has ended its flows."""
+    message = f"\nStopped. Finished work is kept. Continue with: {command}"
+
+    def terminate(*_: object) -> None:
+        print(message, file=sys.stderr, flush=True)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(message, file=sys.stderr)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _print_summary(recipe: "Recipe", names: Sequence[str], arguments: str) -> None:
