@@ -181,7 +181,7 @@ class Stage(ABC):
         return [f"{self.title}: {self.progress()}"]
 
     def headline(self) -> list[str]:
-        """Returns the finished stage's result in a few lines, for a run that ends with it."""
+        """Returns the finished stage's result for a run that ends with it. The UI shows 30 characters of a line."""
         return [next(iter(self.summary()))]
 
     def preview(self) -> Preview:

@@ -13,7 +13,7 @@ from tokenloom.configs.errors import RecipeError, TokenloomError, error_context
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.storage.evaluations import EvaluationFolder, evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.tasks.common.text import columns
+from tokenloom.tasks.common.text import columns, counted
 from tokenloom.tasks.data.decontaminate import read_sets
 from tokenloom.tasks.evaluate.inputs import block_of, hub_set_digest, is_current, sandbox_of, source_of
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
@@ -199,7 +199,9 @@ class EvaluateStage(Stage):
         assert evaluation
         last = evaluation.models[-1]
         rates = [score for score in last.scores if score.interval]
-        return [*(f"{last.name}: {score.name} {score}" for score in rates or last.scores), *last.caveats]
+        lines = [f"{each.name}: {each.value:.1%}" for each in rates] or [f"{each.name}: {each}" for each in last.scores]
+        caveats = [f"Open this for {counted(len(last.caveats), 'caveats')}."] if last.caveats else []
+        return [f"Scores of {last.name}", *lines, *caveats]
 
     def preview(self) -> Preview:
         raise RecipeError("evaluate trains on nothing. Its prompts are stored with its samples. Name another stage.")

@@ -181,9 +181,8 @@ class TrainingStage(Stage):
             yield "  Nothing was held out to measure. Raise `holdout`, or add data."
 
     def headline(self) -> list[str]:
-        title, *lines = self.summary()
-        rows = [row for line in lines if isinstance(line, Columns) for row in line.rows[1:]]
-        return [title, *(f"{name}: {before} before, {after} after" for name, before, after in rows)]
+        rows = [row for line in self.summary() if isinstance(line, Columns) for row in line.rows[1:]]
+        return [f"After {self.name}", *(f"{name}: {after}" for name, _, after in rows)]
 
     @abstractmethod
     def outcome(self, state: TrainState) -> Iterable[str]:

@@ -84,6 +84,12 @@ def test_a_summary_says_what_is_to_come_and_keeps_a_failure_as_text(tmp_path):
     assert "| source | tokens | quota |" in page
 
 
+def test_a_run_without_an_evaluation_is_headed_by_its_last_stages_result(trained):
+    stage = stage_of(project(trained), "pretrain")
+    loss = stage.folder.model().standing.held_out[-1].values["code"]
+    assert stage.headline()[:2] == ["After pretrain", f"held-out loss, code: {loss:.3f}"]
+
+
 @pytest.mark.parametrize("steps", [1, 200, 350, 1001])
 def test_a_curve_is_as_smooth_at_its_end_as_in_its_middle(steps):
     (at, _) = series_of(Metrics(step, {"loss": 0.0}) for step in range(steps))["loss"]
