@@ -54,11 +54,12 @@ CONNECT_SECONDS = 5
 JOIN_SECONDS = 10
 _STORE_FAILURES_IN_A_ROW = 3
 _WATCH_SECONDS = 1.0
-_REPLACING_SECONDS = 15
 _PACKAGES = ("tokenloom", "prefect", "distributed")
 # Dask sets these in this process whenever it starts a worker, and would leave them. The last is its own default.
 _WORKER_VARIABLES = ONE_THREAD | KEEP_FREED_MEMORY | {"PYTHONHASHSEED": "6640"}
-_LOCAL_SETTINGS = {
+# 15 s after a worker's death, Dask would close its nanny for good if the replacement had also just died.
+_KEEP_REPLACING: dict[str, Any] = {"distributed.deploy.lost-worker-timeout": "365d"}
+_LOCAL_SETTINGS = _KEEP_REPLACING | {
     # Nobody reads Dask's measurements of itself here, and they take CPU from the workers.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
@@ -116,6 +117,7 @@ class _DaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         if recipe.mixture.scheduler:
             client = self._stack.enter_context(_connect(recipe.mixture.scheduler, Store(recipe.store)))
         elif recipe.mixture.slurm:
+            self._stack.enter_context(dask.config.set(_KEEP_REPLACING))
             client = self._stack.enter_context(slurm_client(recipe.mixture.slurm))
             check_access(client, Store(recipe.store))
             self._stack.callback(_collect_backlog, client)
@@ -301,8 +303,7 @@ class Dispatcher:
 
     def _watch(self) -> None:
         """Reports workers that leave, and gives up on a cluster that stays without any."""
-        last_had_workers = last_added = time.monotonic()
-        cluster = self._client.cluster
+        last_had_workers = time.monotonic()
         while not self._given_up:
             with suppress(Exception):  # a scheduler that is silent counts as one without workers
                 before, self._workers = self._workers, self._client.nthreads(callback_timeout=10)
@@ -311,10 +312,7 @@ class Dispatcher:
                 for address in before.keys() - self._workers.keys():
                     console.print(f"The worker at {address} is gone. Its tasks go to the others.", soft_wrap=True)
                 if self._workers:
-                    last_had_workers = last_added = time.monotonic()
-                elif isinstance(cluster, LocalCluster) and time.monotonic() - last_added > _REPLACING_SECONDS:
-                    last_added = time.monotonic()  # after many deaths in a row, Dask at times restarts none
-                    cluster.scale(len(cluster.worker_spec) + 1)
+                    last_had_workers = time.monotonic()
             if time.monotonic() - last_had_workers > self._patience + _WATCH_SECONDS:
                 self.give_up(
                     f"The Dask scheduler at {self._address} has had no workers for {self._patience:.0f} s. "

@@ -115,7 +115,8 @@ def test_failed_uploads_and_killed_workers_cost_only_their_own_shards(home, buck
         return "cut" if number == 1 and tries <= 3 else 403 if number == 2 else None
 
     proxy.fault = by_shard
-    with Running(*arguments) as running:
+    # Dask gives up on a worker that is absent at the end of this time. With its 15 s, that would be left to chance.
+    with Running(*arguments, env={"DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "1ms"}) as running:
         output = running.finish(status=1)
     assert re.search(r"shard-00002: .*AccessDenied", output)
     assert "shard-00005: 8 workers died" in output
