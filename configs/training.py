@@ -150,7 +150,7 @@ class SupervisedBlock(StageBlock):
     @model_validator(mode="after")
     def _nodes_can_meet(self) -> Self:
         if self.node_rank >= self.nodes:
-            raise ValueError(f"has node_rank {self.node_rank} and {self.nodes} nodes. Number the nodes from 0")
+            raise ValueError(f"has node_rank {self.node_rank}, and nodes is {self.nodes}. Number the nodes from 0")
         if self.nodes > 1 and not self.rendezvous:
             raise ValueError(f"has {self.nodes} nodes but no `rendezvous`. Set it to HOST:PORT of node 0")
         return self

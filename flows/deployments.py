@@ -27,11 +27,12 @@ from tokenloom.configs.schema import Recipe, dated
 from tokenloom.flows.mixture import repair
 from tokenloom.flows.run import run
 from tokenloom.flows.runtime.containers import Jobs, Placement
-from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG, ZONE_VARIABLE
-from tokenloom.flows.runtime.forms import in_form_terms
+from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG
+from tokenloom.flows.runtime.forms import ZONE_VARIABLE
 from tokenloom.flows.runtime.pools import notification_block, notify_failures, watch_heartbeats
 from tokenloom.flows.runtime.server import long_lived_api, named_api
 from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.latest import with_latest
 from tokenloom.tasks.stages.registry import flow_of, stages_of

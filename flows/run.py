@@ -6,12 +6,12 @@ from prefect import get_run_logger
 
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import as_read, deployed_run, is_deployed, log_warning, recipe_flow, tagged
-from tokenloom.flows.runtime.forms import cancelling_repeats
+from tokenloom.flows.runtime.entry import deployed_run, is_deployed, log_warning, recipe_flow, tagged
+from tokenloom.flows.runtime.forms import cancelling_repeats, has_restarted, note_restart
 from tokenloom.flows.runtime.pools import run_deployed
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
-from tokenloom.tasks.common.tasks import Artifacts
+from tokenloom.tasks.common.tasks import Artifacts, as_read
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import flow_of, stage_of, stages_of
@@ -29,7 +29,7 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
     """
     deployed, log = deployed_run(), get_run_logger()
     done: list[Stage] = []
-    restart = None if deployed and deployed.run_count > 1 else restart
+    restart = None if deployed and has_restarted(deployed) else restart
     try:
         with cancelling_repeats(deployed) if deployed else nullcontext():
             if deployed and not deployments:
@@ -37,6 +37,8 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
             if restart:
                 (stage := stage_of(recipe, restart)).require()
                 log.info("Set aside: %s", ", ".join(stage.restart()) or "nothing")
+                if deployed:
+                    note_restart(deployed)
             worked = [_finish(stage, done, deployments) for stage in stages_of(recipe)]
     except Exception as error:
         _publish(recipe, done, as_read(str(error)))

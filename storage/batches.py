@@ -177,7 +177,7 @@ class ProblemCounts:
         if lines:
             lines.append("`tokenloom preview` names the first of each kind.")
         if self.unchecked:
-            lines.append(f"{self.unchecked:,} problems have no reference solution to check, and were kept.")
+            lines.append(f"Problems that were kept with no reference solution to check: {self.unchecked:,}.")
         if self.unread:
             lines.append(f"Fields that play no part in a prompt or a reward: {', '.join(self.unread)}.")
         return lines

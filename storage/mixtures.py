@@ -291,7 +291,7 @@ class MixtureFolder(StageFolder):
         if (earlier := self.receipt(number)) and earlier.token_digest != digest:
             raise DamagedError(
                 f"The shard came out with other tokens than {self.store.location(self.receipt_key(number))} records, "
-                "so it was not stored. Build the mixture anew: `tokenloom run` with --restart mixture."
+                "so it was not stored. To build the mixture anew, use `tokenloom run` with --restart mixture."
             )
         with self.store.staged() as path:
             with path.open("wb") as file:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 import httpx
 import pyarrow as pa
@@ -28,26 +27,22 @@ from prefect.states import Cancelled, Crashed, Failed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tokenloom.configs.errors import TokenloomError
-from tokenloom.configs.schema import Recipe, dated
-from tokenloom.flows.runtime.forms import check_spares_schedule, in_form_terms
+from tokenloom.configs.schema import Recipe
+from tokenloom.flows.runtime.forms import check_spares_schedule, dated_in_zone
 from tokenloom.flows.runtime.outages import ServerAway, server_health
 from tokenloom.storage.retry import is_s3_error, other_fault
 from tokenloom.tasks.common.progress import console, watched_by
 from tokenloom.tasks.common.resources import cores
-from tokenloom.tasks.common.tasks import ProgressArtifacts, flush_artifacts
+from tokenloom.tasks.common.tasks import DEPLOYED_TAG, ProgressArtifacts, as_read, flush_artifacts
 from tokenloom.tasks.common.workers import exit_when_orphaned
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
-from tokenloom.tasks.stages.latest import with_latest
+from tokenloom.tasks.stages.latest import latest_run, with_latest
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train.slurm import placed_by_slurm
 
 TAG = "tokenloom"
-DEPLOYED_TAG = "deployed"
-"""Marks a stage that runs in the process of a deployment's run, since it has no deployment of its own."""
 HEARTBEAT_SECONDS = 30
-ZONE_VARIABLE = "TOKENLOOM_TIMEZONE"
-"""Set by a deployment to its schedule's time zone, in which a name's date is read."""
 
 _HURRIED_SECONDS = 3
 _RECORDER_SECONDS = 1.5
@@ -62,7 +57,7 @@ def recipe_flow(
     """Makes a flow of a function that takes a `recipe`, and works on one `stage` or on all.
 
     Started by a deployment, a stage's own flow runs the stage's early checks, and ends at once if the stage is done.
-    Any other flow on a stage, such as a repair, has a `label` and does its own checks.
+    Any other flow on a stage, such as a repair, has a `label`. It does its own checks, on the latest of dated runs.
     """
     checked_stage = None if label else stage
 
@@ -70,7 +65,7 @@ def recipe_flow(
         @functools.wraps(work)
         def entered(*arguments: Any, **named: Any) -> Any:
             given = inspect.signature(work).bind(*arguments, **named).arguments
-            recipe, log = _dated(given.pop("recipe")), get_run_logger()
+            recipe, log = _dated(given.pop("recipe"), is_existing=bool(label)), get_run_logger()
             pa.set_cpu_count(min(pa.cpu_count(), cores()))  # Arrow ignores a CPU quota
             try:
                 recipe = placed_by_slurm(with_latest(recipe))
@@ -97,7 +92,7 @@ def recipe_flow(
             return None
 
         def run_name() -> str:
-            recipe = _dated(flow_run.parameters["recipe"])
+            recipe = _dated(flow_run.parameters["recipe"], is_existing=bool(label))
             return run_name_of(stage_of(recipe, stage), label) if stage else recipe.name
 
         return flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
@@ -146,11 +141,6 @@ def is_deployed() -> bool:
     return deployed_run() is not None
 
 
-def as_read(message: str) -> str:
-    """Returns a message with the remedies of whoever started the run: a command's flags, or the UI's fields."""
-    return in_form_terms(message) if is_deployed() or DEPLOYED_TAG in flow_run.tags else message
-
-
 def log_warning(warning: str) -> None:
     get_run_logger().warning("%s", as_read(warning))
 
@@ -165,9 +155,12 @@ def _has_work(recipe: Recipe, stage: str | None, shards: Sequence[int]) -> bool:
     return True
 
 
-def _dated(recipe: Recipe) -> Recipe:
+def _dated(recipe: Recipe, is_existing: bool = False) -> Recipe:
     """Dates the recipe's names by the run's scheduled time, which a late start or a retry leaves as it is."""
-    return dated(recipe, flow_run.scheduled_start_time.astimezone(ZoneInfo(os.environ.get(ZONE_VARIABLE, "UTC"))))
+    with suppress(TokenloomError):  # the flow's checks say what is wrong with the store
+        if is_existing and (latest := latest_run(recipe)):
+            return latest
+    return dated_in_zone(recipe, flow_run.scheduled_start_time)
 
 
 class Recorded(TaskRunner[Any]):

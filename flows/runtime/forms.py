@@ -1,17 +1,17 @@
 """Runs that a deployment started, which a user may have changed in the UI's form.
 
 None of them can cost the schedule anything: one may not take the schedule's name with other settings, and one under
-another name waits for its turn. Remedies name the form's fields.
+another name waits for its turn.
 """
 
-import re
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from datetime import UTC, datetime
 from typing import Any
-from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import httpx
 from prefect import get_client
@@ -22,29 +22,28 @@ from prefect.states import Cancelled
 from pydantic import ValidationError
 
 from tokenloom.configs.errors import RecipeError
-from tokenloom.configs.schema import Recipe, stage_settings
+from tokenloom.configs.schema import Recipe, dated, stage_settings
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 
 _QUEUE_SECONDS = 3
-_REMEDIES = {
-    r"([Uu]se `tokenloom run` with|run with|needs `tokenloom run` with|run:? `?tokenloom run .*?) --restart (\w+)`?": (
-        r"start a custom run of `run` with `restart` set to \2"
-    ),
-    r"`tokenloom repair RECIPE --shard (\d+)`": r"a custom run of `repair` with `shards` set to [\1]",
-    r"use --set (\w+)=null": r"clear `recipe.\1` in a custom run",
-    r"Give --shard": "Give `shards`",
-    r"Run `(tokenloom )?materialize`( without --shard| or `run`)?": "Start the deployment `materialize`",
-    r"use `tokenloom materialize` with --relist": "use, in a terminal, `tokenloom materialize RECIPE` with --relist",
-    r"Run the command again": "Press Retry",
-    r"run the command again": "press Retry",
-}
+_RESTARTED = "tokenloom.restarted"
+ZONE_VARIABLE = "TOKENLOOM_TIMEZONE"
+"""Set by a deployment to its schedule's time zone, in which a name's date is read."""
 
 
-def in_form_terms(message: str) -> str:
-    for pattern, remedy in _REMEDIES.items():
-        message = re.sub(pattern, remedy, message)
-    return message
+def dated_in_zone(recipe: Recipe, when: datetime) -> Recipe:
+    return dated(recipe, when.astimezone(ZoneInfo(os.environ.get(ZONE_VARIABLE, "UTC"))))
+
+
+def has_restarted(run: FlowRun) -> bool:
+    """Whether an earlier try of this run has set aside what its `restart` names."""
+    return (run.labels or {}).get(_RESTARTED) == str(run.id)
+
+
+def note_restart(run: FlowRun) -> None:
+    with get_client(sync_client=True) as client:
+        client.update_flow_run_labels(run.id, {_RESTARTED: str(run.id)})
 
 
 def check_spares_schedule(run: FlowRun, recipe: Recipe, resolved: Callable[[Recipe], Recipe]) -> None:
@@ -90,13 +89,13 @@ def _differences(ours: Stage, theirs: Stage) -> list[str]:
 
 @contextmanager
 def cancelling_repeats(run: FlowRun) -> Iterator[None]:
-    """While the run works, cancels each that waits behind another of the same recipe, and so has nothing to add."""
+    """While the run works, cancels each that waits behind another and has nothing to add."""
     ended = threading.Event()
 
     def watch() -> None:
         with get_client(sync_client=True, httpx_settings={"timeout": 10}) as client:
             while not ended.wait(_QUEUE_SECONDS):
-                with suppress(httpx.HTTPError, ObjectNotFound):
+                with suppress(httpx.HTTPError, ObjectNotFound, ValidationError):
                     _cancel_repeats(client, run)
 
     threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
@@ -113,9 +112,23 @@ def _cancel_repeats(client: SyncPrefectClient, run: FlowRun) -> None:
         "expected_start_time": {"before_": datetime.now(UTC).isoformat()},
     }
     waiting = client.request("POST", "/flow_runs/filter", json={"flow_runs": due, "sort": "EXPECTED_START_TIME_ASC"})
-    recipes = [run.parameters.get("recipe")]
-    for each in waiting.json():
-        if (recipe := each["parameters"].get("recipe")) in recipes and not each["parameters"].get("restart"):
+    runs = [run, *map(FlowRun.model_validate, waiting.json())]
+    for at, each in enumerate(runs):
+        if any(repeats(each, earlier) for earlier in runs[:at]):
             message = "An earlier run of the same recipe had not ended, so this one had nothing to add."
-            client.set_flow_run_state(UUID(each["id"]), Cancelled(message=message))
-        recipes.append(recipe)
+            client.set_flow_run_state(each.id, Cancelled(message=message))
+
+
+def repeats(later: FlowRun, earlier: FlowRun) -> bool:
+    """Whether both would make the same run, or the schedule has overtaken itself. A retry keeps its own date."""
+    if later.parameters.get("recipe") != earlier.parameters.get("recipe") or later.parameters.get("restart"):
+        return False
+    if all(each.auto_scheduled and not _is_retry(each) for each in (later, earlier)):
+        return True
+    recipe = Recipe.model_validate(later.parameters.get("recipe"))
+    assert later.expected_start_time and earlier.expected_start_time
+    return dated_in_zone(recipe, later.expected_start_time) == dated_in_zone(recipe, earlier.expected_start_time)
+
+
+def _is_retry(run: FlowRun) -> bool:
+    return run.run_count > (1 if run.state and run.state.is_running() else 0)

@@ -22,10 +22,10 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
-from tokenloom.flows.runtime.entry import DEPLOYED_TAG, HEARTBEAT_SECONDS, TAG, run_name_of, tags_of
+from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG, run_name_of, tags_of
 from tokenloom.flows.runtime.outages import server_health
 from tokenloom.storage.retry import with_retries
-from tokenloom.tasks.common.tasks import is_server_outage
+from tokenloom.tasks.common.tasks import DEPLOYED_TAG, is_server_outage
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import REGISTRY
 

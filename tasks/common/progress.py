@@ -48,7 +48,7 @@ class Bar:
 
     def advance(self, amount: int = 1, note: str = "") -> None:
         self.done = min(self._total, self.done + amount)
-        self._note = note or self._note
+        self._note = (note or self._note) if self.done < self._total else ""  # one step's figures are not the result
         self._display.update(self._task, completed=self.done, text=self.text())
         if time.monotonic() - self._printed > _LINE_SECONDS and self.done < self._total:
             self.print_line()

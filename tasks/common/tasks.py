@@ -24,6 +24,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
@@ -33,12 +34,15 @@ from tokenloom.storage.records import fingerprint
 from tokenloom.storage.retry import NO_ROOM, default_patience, is_outage, is_s3_error, s3_answer
 from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.common.text import escaped
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 RETRY_DELAYS = [1.0, 4.0, 16.0, 60.0, 120.0, 120.0]
+DEPLOYED_TAG = "deployed"
+"""Marks a stage that runs in the process of a deployment's run, since it has no deployment of its own."""
 _QUICK_RETRIES = 3
 _BUGS = (
     ArithmeticError,
@@ -89,10 +93,16 @@ def _should_retry(_: Any, run: TaskRun, state: State[Any]) -> bool:
     return True
 
 
+def as_read(message: str) -> str:
+    """Returns a message with the remedies of whoever started the run: a command's flags, or the UI's fields."""
+    run = context.flow_run if (context := FlowRunContext.get()) else None
+    return in_form_terms(message) if run and (run.deployment_id or DEPLOYED_TAG in run.tags) else message
+
+
 def _without_traceback(record: logging.LogRecord) -> bool:
     """Has Prefect log a known failure as its message, which gives the cause and the remedy."""
     if record.exc_info and isinstance(error := record.exc_info[1], TokenloomError):
-        record.msg, record.args, record.exc_info = "%s", (error,), None
+        record.msg, record.args, record.exc_info = "%s", (as_read(str(error)),), None
     return True
 
 

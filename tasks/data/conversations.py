@@ -14,6 +14,7 @@ from typing import Any
 from tokenloom.configs.errors import DataError
 from tokenloom.configs.loader import suggestion
 from tokenloom.storage.mixtures import DataFile
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.dataset import BadRecord, DatasetConfig, Parser, Record, field_names, normalize, required
 from tokenloom.tasks.data.files import backend_of
 from tokenloom.tasks.data.images import Image, load_image
@@ -396,7 +397,7 @@ def _with_slots(raw_turns: list[RawTurn], listed: int) -> list[tuple[Turn, Parts
             requests[0][:0] = [ImageSlot()] * listed
     if (places := _slots(turns).count(ImageSlot())) != listed:
         raise BadRecord(
-            f"the conversation has {places} places for an image, and the record lists {listed}. "
+            f"the conversation has {counted(places, 'places')} for an image, and the record lists {listed}. "
             "Give each `<image>`, or each image part without an image, one entry of `images`."
         )
     return turns

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.conversations import Turn, turns_in
 from tokenloom.tasks.data.dataset import BadRecord, Record, field_names, normalize, required
 from tokenloom.tasks.sandbox.suite import Pairs, Suite
@@ -208,7 +209,7 @@ def _columns(cases: Sequence[Any], name: str) -> Record:
 def _pair_tests(pairs: Record, entry_point: str, tolerance: float) -> Suite | Pairs:
     inputs, outputs = (required(pairs, key, list, _LAYOUTS) for key in ("inputs", "outputs"))
     if not inputs or len(inputs) != len(outputs):
-        raise ValueError(f"there are {len(inputs)} inputs and {len(outputs)} outputs")
+        raise ValueError(f"it has {counted(len(inputs), 'inputs')} and {counted(len(outputs), 'outputs')}")
     if not (function := pairs.get("fn_name") or entry_point):
         return Pairs(tuple(zip(map(_stream, inputs), map(_stream, outputs), strict=True)), tolerance)
     if all(isinstance(each, str) for each in inputs):  # as in LiveCodeBench: a line of JSON for each argument

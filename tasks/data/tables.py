@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from tokenloom.storage.mixtures import DataFile, Unit
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.dataset import (
     MAX_RECORD_BYTES,
     BadRecord,
@@ -47,7 +48,8 @@ class CsvReader(_WholeFiles):
             if not names:
                 names = _header(position, cells)
             elif len(cells) != len(names):
-                yield position, BadRecord(f"it has {len(cells):,} cells, and the header {len(names):,}. {_QUOTING}")
+                cause = f"it has {counted(len(cells), 'cells')}, and the header {len(names):,}"
+                yield position, BadRecord(f"{cause}. {_QUOTING}")
             else:
                 record: Record = {name: cell or None for name, cell in zip(names, cells, strict=True) if name}
                 if record.get(score):  # the one field that is read as a number

@@ -18,7 +18,7 @@ from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, Overlap,
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import RunFolder, read_part, read_prepared
 from tokenloom.storage.stages import Binding
-from tokenloom.tasks.common.text import escaped, fenced, table
+from tokenloom.tasks.common.text import counted, escaped, fenced, table
 from tokenloom.tasks.data.decontaminate import Match, ProblemIndex, ProblemSet
 from tokenloom.tasks.evaluate.inputs import Source, block_of
 from tokenloom.tasks.evaluate.measure import NO_ROOM
@@ -87,7 +87,7 @@ def describe_method(block: EvaluateBlock, sets: Mapping[str, ProblemSet], held_o
 
 def _describe_set(name: str, each: ProblemSet) -> str:
     drawn = f"{len(each.problems):,} drawn from the " if len(each.problems) < len(each.every) else ""
-    skipped = f" ({each.skipped:,} bad records skipped)" if each.skipped else ""
+    skipped = f" ({counted(each.skipped, 'bad records')} skipped)" if each.skipped else ""
     return f"{drawn}{len(each.every):,} of {name}{skipped}"
 
 

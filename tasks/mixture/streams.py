@@ -25,6 +25,7 @@ from tokenloom.storage.records import create_record
 from tokenloom.storage.retry import StoreError
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import permutation
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.mixture.duplicates import Duplicates, file_limit
 from tokenloom.tasks.mixture.fitting import share_fitted, with_classifier
@@ -263,7 +264,7 @@ class StreamBuilder:
         return extents, (start == document_start)[first]
 
     def barren_message(self) -> str:
-        where = "" if self.is_exhausted else f" in its first {len(self._pieces):,} units"
+        where = "" if self.is_exhausted else f" in its first {counted(len(self._pieces), 'units')}"
         return (
             f"{self.source.name} has no token{where}.{self._skipped_note()} "
             f"Correct mixture.sources.{self.source.name}.filters, or name other files."

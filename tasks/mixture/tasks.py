@@ -9,7 +9,7 @@ from tokenloom.configs.errors import NotRun, ShardsFailed
 from tokenloom.configs.mixture import SourceBlock, TokenizerBlock
 from tokenloom.storage.mixtures import MixtureFolder, SourceSummary, shard_name
 from tokenloom.tasks.common.progress import progress
-from tokenloom.tasks.common.tasks import Artifacts, stage_task
+from tokenloom.tasks.common.tasks import Artifacts, as_read, stage_task
 from tokenloom.tasks.common.text import counted, escaped, table
 from tokenloom.tasks.data.factory import Reader
 from tokenloom.tasks.mixture.fitting import freeze_classifier, freeze_tokenizer
@@ -90,7 +90,8 @@ def report_failed_shards(folder: MixtureFolder, failures: Mapping[int, Exception
     summary = " ".join([*counts, f"It built {submitted - len(failures)}, and a retry builds only the others."])
 
     rows = [
-        (str(number), str(failures[number])[:500] if number in failed else "Skipped") for number in sorted(failures)
+        (str(number), as_read(str(failures[number]))[:500] if number in failed else "Skipped")
+        for number in sorted(failures)
     ]
     advice = f"{escaped(summary)} Mend the cause, and press **Retry** on the run."
     page = f"# Failed shards\n\n{advice}\n\n{table(('shard', 'cause'), rows, left=2)}\n"

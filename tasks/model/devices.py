@@ -11,6 +11,7 @@ import torch
 
 from tokenloom.configs.errors import RecipeError
 from tokenloom.tasks.common.resources import cores, memory
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.model.flops import PEAK_TFLOPS
 from tokenloom.tasks.model.memory import GIB, Device, first_gpu
 
@@ -55,8 +56,8 @@ def check_device(name: str, ranks: int = 1) -> None:
     if _is_gpu(name) and first_gpu(name) + ranks > torch.cuda.device_count():
         raise RecipeError(
             f"The recipe asks for the device {name}{f' for {ranks} ranks' if ranks > 1 else ''}, but PyTorch "
-            f"{torch.__version__} sees {torch.cuda.device_count()} GPUs here. Set the stage's `device` to auto or cpu, "
-            "lower its `ranks`, or use another machine."
+            f"{torch.__version__} sees {counted(torch.cuda.device_count(), 'GPUs')} here. Set the stage's `device` to "
+            "auto or cpu, lower its `ranks`, or use another machine."
         )
 
 

@@ -94,7 +94,7 @@ class Rewards(ExitStack):
             cause = _what_happened(error, self._block.timeout_seconds)
             raise RewardFailed(
                 f"On an answer to problem {problem.name}, the reward {self._block.function} {cause}. Make it return a "
-                "number for any text. A changed function needs `tokenloom run` with --restart rl."
+                "number for any text. After a change to it, run with --restart rl."
             ) from None
         finally:
             self._idle.put(worker)

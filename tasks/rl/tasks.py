@@ -8,6 +8,7 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.storage.batches import Update
 from tokenloom.storage.runs import Measurement
 from tokenloom.tasks.common.tasks import stage_task
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.common.workers import Log
 from tokenloom.tasks.rl.problems import freeze_screening
 from tokenloom.tasks.rl.session import Session
@@ -17,7 +18,7 @@ from tokenloom.tasks.train.tasks import show_log
 @stage_task("screen")
 def screen(recipe: Recipe) -> None:
     screening = freeze_screening(recipe)
-    get_run_logger().info("Ran %d reference solutions.", screening.checked)
+    get_run_logger().info("Ran %s.", counted(screening.checked, "reference solutions"))
 
 
 @stage_task("replay")
@@ -29,7 +30,7 @@ def replay(session: Session, version: int) -> None:
 def rollout(session: Session, batch: int) -> None:
     posed = session.rollout(batch)
     if posed.retired or posed.unsolved:
-        get_run_logger().info("%d problems are retired, and %d have never been solved.", posed.retired, posed.unsolved)
+        get_run_logger().info("Problems retired: %d. Never solved: %d.", posed.retired, posed.unsolved)
 
 
 @stage_task("score-{batch}")
@@ -41,7 +42,7 @@ def score(session: Session, batch: int) -> None:
 def train(session: Session, batch: int) -> Update:
     update = session.train(batch)
     get_run_logger().info(
-        "Made version %d. Mean reward %.3f, %d groups admitted.", batch + 1, update.reward, update.admitted_groups
+        "Made version %d. Mean reward: %.3f. Groups admitted: %d.", batch + 1, update.reward, update.admitted_groups
     )
     return update
 
@@ -51,7 +52,8 @@ def measure(session: Session, version: int) -> Measurement | None:
     found = session.measure(version)
     if not found:
         return None
-    show_log(Log(logging.INFO, f"Version {version} passes {found.pass_rate} on {found.problems} held-out problems."))
+    problems = counted(found.problems, "held-out problems")
+    show_log(Log(logging.INFO, f"Version {version} passes {found.pass_rate} on {problems}."))
     if version == 0:
         for warning in found.warnings:
             show_log(Log(logging.WARNING, warning))

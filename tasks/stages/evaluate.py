@@ -110,7 +110,7 @@ class EvaluateStage(Stage):
         elif not (stage_of(self.recipe, model).is_done() if model in self.recipe.stages else source.model()):
             raise RecipeError(
                 f"evaluate scores {model}, but {source.location} has no finished model. Run that stage first, or name "
-                "the models to score, as in --set 'evaluate.models=[pretrain]'."
+                "the models to score in `evaluate.models`, as in [pretrain]."
             )
 
     def verification(self, arguments: str) -> Iterator[Check]:

@@ -45,10 +45,10 @@ def _latest(recipe: Recipe, pattern: str) -> str | None:
     return next((f"{run}/{stage}" for run in reversed(runs) if RunFolder.at(store, run, stage).model()), None)
 
 
-def latest_names(undated: Recipe) -> list[str]:
-    """Returns the settings that turn a recipe with a dated name into its latest run, if the store has any."""
+def latest_run(undated: Recipe) -> Recipe | None:
+    """Returns the recipe of the latest run in the store, if the name is dated and there is any."""
     if "{" not in undated.name:
-        return []
+        return None
     store, found = Store(undated.store), []
     with store.explain_errors("read"):
         names = [*store.folders("runs"), *store.folders("mixtures")]
@@ -56,8 +56,12 @@ def latest_names(undated: Recipe) -> list[str]:
         with suppress(ValueError, re.error):
             when = datetime.strptime(name, undated.name.replace("{date}", "%Y-%m-%d").replace("{time}", "%H%M"))
             found += [when] if dated(undated, when).name == name else []
-    if not found:
-        return []
-    latest = dated(undated, max(found))
-    is_dated = undated.mixture and "{" in (undated.mixture.name or "")
-    return [f"name={latest.name}", *([f"mixture.name={latest.mixture_name}"] if is_dated else [])]
+    return dated(undated, max(found)) if found else None
+
+
+def settings_naming(run: Recipe, undated: Recipe) -> list[str]:
+    """Returns the settings with which a recipe names this one of its dated runs, at any later time."""
+    names = {"name": (run.name, undated.name)}
+    if undated.mixture and undated.mixture.name:
+        names["mixture.name"] = run.mixture_name, undated.mixture.name
+    return [f"{key}={name}" for key, (name, pattern) in names.items() if name != pattern]

@@ -139,7 +139,8 @@ class RlStage(TrainingStage):
         rows.append(("reward, first and last batch", *(f"{each.reward:.2f}" if each else "" for each in updates)))
         yield columns(rows)
         if counts := read_problem_counts(self.folder):
-            yield f"  {counts.training:,} problems were trained on, and {counts.measured:,} held out for the pass rate."
+            trained = counted(counts.training, "problems")
+            yield f"  It trained on {trained}, with {counts.measured:,} held out for the pass rate."
             yield from (f"  {printable(line)}" for line in counts.omissions())
 
     def preview(self) -> Preview:

@@ -218,7 +218,7 @@ class SftStage(SupervisedStage):
 
     def plan(self) -> Iterator[str]:
         yield self.title
-        yield f"  {counted(self.block.epochs, 'epochs')}, in steps of {self.block.batch_rows:,} packed rows"
+        yield f"  {counted(self.block.epochs, 'epochs')}, in steps of {counted(self.block.batch_rows, 'packed rows')}"
         if self.block.max_steps:
             yield f"  Ends after {counted(self.block.max_steps, 'steps')} at most"
         if self.block.replay:

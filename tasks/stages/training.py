@@ -151,7 +151,7 @@ class TrainingStage(Stage):
                 raise DataError(f"every record is bad, and was skipped. The first is {skipped[0]}")
             if not any(training.values()):
                 raise DataError(
-                    f"its files hold {records} records, and none is left to train on. "
+                    f"its files hold {counted(records, 'records')}, and none is left to train on. "
                     f"Add records{f', or lower {self.name}.holdout' if records else ''}."
                 )
             epoch_sizes(training, self.block.dataset)
@@ -182,7 +182,10 @@ class TrainingStage(Stage):
 
     def headline(self) -> list[str]:
         rows = [row for line in self.summary() if isinstance(line, Columns) for row in line.rows[1:]]
-        return [f"After {self.name}", *(f"{name}: {after}" for name, _, after in rows)]
+        return [
+            f"After {self.name}",
+            *(f"{name}: {after}" for name, _, after in rows if name.startswith(("held-out", "its"))),
+        ]
 
     @abstractmethod
     def outcome(self, state: TrainState) -> Iterable[str]:

@@ -71,7 +71,7 @@ def test_a_kill_in_the_first_pass_loses_no_piece_and_keeps_no_lock(home, bucket,
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_command_leaves_no_task_running_and_says_how_to_go_on(home, bucket, proxy, api, stop):
-    _, arguments = prepare(home, f"store={bucket}", f"name={(name := stop.name.lower())}")
+    _, arguments = prepare(home, f"store={bucket}", f"name={stop.name.lower()}-{{time}}")
     stopped = threading.Event()
 
     def hold_shards(method, path):
@@ -80,8 +80,11 @@ def test_a_stopped_command_leaves_no_task_running_and_says_how_to_go_on(home, bu
             return "cut"
         return None
 
+    def name():
+        return re.search(r"mixtures/([^/]+)/shards/", next(iter(uploads(proxy, ".*/shards/"))))[1]
+
     def states():
-        return {task: run["state_name"] for task, run in api.task_runs(f"{name}-mixture").items()}
+        return {task: run["state_name"] for task, run in api.task_runs(f"{name()}-mixture").items()}
 
     proxy.fault = hold_shards
     with Running(*arguments) as running:
@@ -89,10 +92,12 @@ def test_a_stopped_command_leaves_no_task_running_and_says_how_to_go_on(home, bu
         running.process.send_signal(stop)
         assert running.process.wait(120)
         stopped.set()
-        assert re.search(f"Continue with: .* materialize recipe.yaml .*name={name}", running.output()), running.output()
+        assert re.search(f"Continue with: .* materialize recipe.yaml .*name={name()}", running.output()), (
+            running.output()
+        )
         assert not re.search("Traceback|Warning", running.output())
     assert states()["shard-00000"] == "Cancelled" and set(states().values()) == {"Completed", "Cancelled"}
-    assert api.flow_runs(f"{name}-mixture")[0]["state_name"] != "Running"
+    assert api.flow_runs(f"{name()}-mixture")[0]["state_name"] != "Running"
 
 
 def test_failed_uploads_and_killed_workers_cost_only_their_own_shards(home, bucket, proxy, api, unbroken):

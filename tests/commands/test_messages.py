@@ -1,20 +1,26 @@
 """What the UI and the commands say of failures, of unfinished work and of dated runs."""
 
+import ast
 import logging
+import re
+from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import pytest
 from prefect import flow
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from support import build_mixture, cli, project, write_jsonl
 
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.errors import ChangedError, DataError, NotRun
-from tokenloom.flows.runtime.forms import in_form_terms
+from tokenloom.flows.runtime.forms import repeats
 from tokenloom.storage.runs import Metrics
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.metrics import series_of
+from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.mixture import tasks
@@ -65,6 +71,54 @@ def test_a_remedy_that_is_read_in_the_ui_names_its_field(tmp_path):
         said, ("`restart` set to mixture", "`restart` set to rl.", "`shards` set to [3]"), strict=True
     ):
         assert field in in_form_terms(message) and " --" not in in_form_terms(message)
+
+
+def texts_in(node):
+    """Each string of the code but docstrings, with 3 for whatever is filled in."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(part.value if isinstance(part, ast.Constant) else "3" for part in node.values)
+    elif isinstance(node, ast.Constant):
+        yield str(node.value)
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from texts_in(child)
+
+
+def test_no_message_of_a_flow_keeps_a_flag_in_the_ui():
+    root, of_commands = Path(__file__).parents[2], ("remedies.py", "summary.py", "sweep.py", "trace.py")
+    paths = [path for top in ("tasks", "storage") for path in (root / top).rglob("*.py")]
+    texts = [text for path in paths if path.name not in of_commands for text in texts_in(ast.parse(path.read_text()))]
+    flag = re.compile(r" --(restart|set|shard|relist)\b")
+    assert len(list(filter(flag.search, texts))) > 20
+    # `verify` and `--relist` are only for a terminal.
+    for_terminal = re.compile("in a terminal|Rebuild it: tokenloom|Give --relist|materialize 3` with --relist")
+    assert [text for text in map(in_form_terms, texts) if flag.search(text) and not for_terminal.search(text)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "working", "waiting", "is_cancelled"),
+    [
+        ("n", "retry", "scheduled", True),
+        ("n-{date}", "scheduled", "scheduled", True),
+        ("n-{date}", "retry", "scheduled", False),
+        ("n-{date}", "scheduled", "retry", False),
+        ("n-{date}", "custom", "scheduled", False),
+    ],
+)
+def test_only_a_run_with_nothing_to_add_is_cancelled(tmp_path, name, working, waiting, is_cancelled):
+    recipe = project(tmp_path).model_dump(mode="json", exclude_none=True) | {"name": name}
+
+    def run(kind, day, state):
+        return FlowRun(
+            flow_id=uuid4(),
+            parameters={"recipe": recipe},
+            state=State(type=state),
+            auto_scheduled=kind != "custom",
+            run_count=(kind == "retry") + (state == "RUNNING"),
+            expected_start_time=f"2020-01-0{day}T02:00:00Z",
+        )
+
+    assert repeats(run(waiting, 2, "SCHEDULED"), run(working, 1, "RUNNING")) == is_cancelled
 
 
 @pytest.mark.parametrize(("error", "has_traceback"), [(TokenloomError("Known."), False), (KeyError("bug"), True)])

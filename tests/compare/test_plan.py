@@ -143,7 +143,7 @@ def test_a_vision_stage_has_its_encoder_and_its_steps_once_it_is_packed(trained,
 
 
 @pytest.mark.slow
-def test_an_encoder_that_learns_is_planned_with_the_memory_that_its_worker_counts(trained, tmp_path):
+def test_an_encoder_that_learns_is_planned_with_its_layers_activations(trained, tmp_path):
     home = shutil.copytree(trained, tmp_path / "home")
     write_vision(home)
     captions = f"{{files: {home}/data/captions.jsonl}}"

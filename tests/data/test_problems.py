@@ -89,7 +89,7 @@ def test_a_model_without_chat_gets_a_text_to_continue(tmp_path):
         ({"verification_info": {"language": "cpp", "test_cases": []}}, "for cpp"),
         ({"prompt": [{"role": "assistant", "content": "So"}], "answer": 1}, "should end with the user's turn"),
         ({"inputs": [], "outputs": []}, "0 inputs and 0 outputs"),
-        ({"inputs": ["1"], "outputs": ["1", "2"]}, "1 inputs and 2 outputs"),
+        ({"inputs": ["1"], "outputs": ["1", "2"]}, "1 input and 2 outputs"),
         ({"inputs": [[[1]]], "outputs": ["1"]}, "without `fn_name`"),
         ({"inputs": ["x = 1"], "outputs": [1], "fn_name": "f"}, "list of arguments"),
         ({"inputs": [[1]], "outputs": [1], "fn_name": "f()"}, "not a Python name"),

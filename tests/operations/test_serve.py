@@ -21,6 +21,7 @@ from support import build_mixture, cli, exact_digest, is_alive, project, write_p
 
 import tokenloom
 from tokenloom.flows import run
+from tokenloom.flows.mixture import repair as repair_flow
 from tokenloom.flows.runtime import pools
 from tokenloom.flows.runtime.pools import FLOW_NAMES
 from tokenloom.storage.mixtures import mixture_folder
@@ -61,13 +62,13 @@ def test_served_runs_are_dated_never_overlap_tell_of_failures_and_repair(world, 
     options = ["--set=name=daily-{date}", "--set=pretrain=null", f"--timezone={ZONE}", "--notify=custom-webhook/team"]
     with Running("serve", "recipe.yaml", *options, env=QUICK) as served:
         served.wait_for(lambda: "Serving" in served.output())
-        web = (tmp_path / "web.jsonl").rename(tmp_path / "aside")
+        (web := tmp_path / "web.jsonl").rename(tmp_path / "aside")
         failed = world.ended(world.start("run/daily-date"))
         assert failed["state"]["message"].startswith(
             f"mixture.sources.web: {tmp_path}/web.jsonl matches no file. Correct"
         )
         assert poll(lambda: told)[0]["body"].startswith(failed["state"]["message"])
-        web.rename(tmp_path / "web.jsonl")
+        (tmp_path / "aside").rename(web)
 
         first = world.start("run/daily-date")
         poll(lambda: world.read(first)["state_type"] == "RUNNING")
@@ -96,18 +97,30 @@ def test_served_runs_are_dated_never_overlap_tell_of_failures_and_repair(world, 
         assert (world.ended(other)["state_name"], world.read(other)["tags"]) == ("Completed", ["other", "tokenloom"])
         assert poll(lambda: len(told) == 2) and exact_digest(recipe) == unbroken
 
-        restarted = world.ended(world.start("run/daily-date", restart="mixture"))
-        assert restarted["state_name"] == "Completed" and len(world.flow_runs(f"{name}-mixture")) == 2
-        world.call(f"flow_runs/{restarted['id']}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})  # Retry
-        poll(lambda: world.read(restarted)["run_count"] == 2)
-        assert world.ended(restarted)["state_name"] == "Completed"
-        assert len(list(tmp_path.glob("store/aside/*"))) == 1 and exact_digest(recipe) == unbroken
+        def retried(run):
+            count = world.read(run)["run_count"]
+            world.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
+            poll(lambda: world.read(run)["run_count"] > count)
+            return world.ended(run)["state_name"], len(list(tmp_path.glob("store/aside/*")))
+
+        web.rename(tmp_path / "aside")
+        assert (restart := world.ended(world.start("run/daily-date", restart="mixture")))["state_name"] == "Failed"
+        (tmp_path / "aside").rename(web)
+        assert [retried(restart), retried(restart)] == [("Completed", 1)] * 2, "it is set aside once"
+        assert exact_digest(recipe) == unbroken
 
         running = processes_below(served.process)
         served.process.send_signal(signal.SIGTERM)
         served.finish()
         poll(lambda: not any(map(is_alive, running)))
-    assert len(told) == 2
+    assert len(told) == 3
+
+
+def test_the_repair_flow_takes_the_latest_of_dated_runs(world, tmp_path, unbroken):
+    damage(build_mixture(recipe := project(tmp_path, "name=old-2020-01-02")), 0)
+    with temporary_settings({PREFECT_API_URL: world.url}):
+        repair_flow([0], recipe=recipe.model_copy(update={"name": "old-{date}"}))
+    assert exact_digest(recipe) == unbroken and world.flow_runs("old-2020-01-02-repair")
 
 
 def test_repair_finds_the_damaged_and_missing_shards_itself(world, tmp_path, unbroken):

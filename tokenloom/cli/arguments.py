@@ -33,9 +33,10 @@ def load(recipe: str, overrides: list[str] | None, undated: bool = False) -> "Re
 
 def load_existing(recipe: str, overrides: list[str] | None) -> tuple["Recipe", list[str]]:
     """Loads the latest run in the store, if the name is dated. Also returns the overrides that name that run."""
-    from tokenloom.tasks.stages.latest import latest_names
+    from tokenloom.tasks.stages.latest import latest_run, settings_naming
 
-    overrides = [*(overrides or ()), *latest_names(load(recipe, overrides, undated=True))]
+    undated = load(recipe, overrides, undated=True)
+    overrides = [*(overrides or ()), *settings_naming(latest_run(undated) or undated, undated)]
     return load(recipe, overrides), overrides
 
 

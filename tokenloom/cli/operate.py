@@ -105,7 +105,7 @@ def clean(
     with store.explain_errors("read"):
         plan = cleaning.plan_cleaning(store)
     if plan.spared:
-        print(f"{plan.spared:,} pieces stay, for the unfinished mixtures {', '.join(plan.unfinished)}.")
+        print(f"This keeps {counted(plan.spared, 'pieces')}, for the unfinished mixtures {', '.join(plan.unfinished)}.")
     if not plan.pieces:
         print(f"{store.url} has no piece to free.")
         return
@@ -116,7 +116,8 @@ def clean(
         f"{counted(len(plan.pieces), 'pieces')}{used}.\n"
         "Shards, training, `verify` and `trace` do not need them.\n"
         f"The cost: to rebuild a shard or make another mixture, up to {tokens:,} tokens are tokenized again from "
-        f"{files:,} source files. If those have changed or left the Hub by then, a damaged shard cannot be rebuilt."
+        f"{counted(files, 'source files')}. If a file has changed or left the Hub by then, a damaged shard cannot "
+        "be rebuilt."
     )
     if yes or (sys.stdin.isatty() and typer.confirm("Free them?")):
         cleaning.clean(store, plan)

@@ -11,7 +11,7 @@ import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load_existing
 from tokenloom.configs.errors import RecipeError
-from tokenloom.tasks.common.text import printable
+from tokenloom.tasks.common.text import counted, printable
 from tokenloom.tasks.stages.registry import stage_of
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def _print_document(recipe: "Recipe", name: str, as_json: bool) -> None:
         for file in files[:_RANGES_SHOWN]:
             print(f"  Dropped {printable(file.path)}: {file.reason}")
         if len(files) > _RANGES_SHOWN:
-            print(f"  And {len(files) - _RANGES_SHOWN:,} more files (see --json)")
+            print(f"  And {counted(len(files) - _RANGES_SHOWN, 'more files')} (see --json)")
 
 
 def _origin(origin: "Origin") -> str:

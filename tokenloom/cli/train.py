@@ -3,7 +3,7 @@
 import re
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -70,12 +70,19 @@ def _run(
     from tokenloom.flows.runtime.server import server_loading
 
     arguments = as_typed(recipe, overrides)
-    again = f"{program()} {REGISTRY[stage].command if stage else 'run'} {arguments}"
+
+    def again() -> str:
+        named = "".join(f" --shard {number}" for number in shards)
+        return f"{program()} {REGISTRY[stage].command if stage else 'run'} {arguments}{named}"
+
     try:
         with _explaining_stops(again), server_loading():
             from tokenloom import pipeline
+            from tokenloom.tasks.stages.latest import settings_naming
 
-            if not pipeline.run(loaded := load(recipe, overrides), stage, restart, shards):
+            loaded, undated = load(recipe, overrides), load(recipe, overrides, undated=True)
+            arguments = as_typed(recipe, [*(overrides or ()), *settings_naming(loaded, undated)])
+            if not pipeline.run(loaded, stage, restart, shards):
                 print("Nothing to do: the store already has all of it.")
     except ShardsFailed as error:
         rebuild, failed = f"{program()} materialize {arguments}", error.args[1]
@@ -92,12 +99,14 @@ def _run(
 
 
 @contextmanager
-def _explaining_stops(command: str) -> Iterator[None]:
+def _explaining_stops(again: Callable[[], str]) -> Iterator[None]:
     """Says how to go on after Ctrl-C or SIGTERM. Prefect sends the latter again once it has ended its flows."""
-    message = f"\nStopped. Finished work is kept. Continue with: {command}"
+
+    def explain() -> None:
+        print(f"\nStopped. Finished work is kept. Continue with: {again()}", file=sys.stderr, flush=True)
 
     def terminate(*_: object) -> None:
-        print(message, file=sys.stderr, flush=True)
+        explain()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 
@@ -105,7 +114,7 @@ def _explaining_stops(command: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print(message, file=sys.stderr)
+        explain()
         raise
     finally:
         signal.signal(signal.SIGTERM, before)
