@@ -64,7 +64,8 @@ def test_sigterm_saves_a_checkpoint_and_the_monitors_see_each_step_once(home, ap
     board = EventAccumulator(f"{folder.location}/tensorboard").Reload()
     assert [each.value for each in board.Scalars("loss")] == pytest.approx(losses)
     assert {"loss/code", "bits_per_byte/web", "grad_norm", "data_wait"} <= set(board.Tags()["scalars"])
-    assert re.search(r"Step 1,?001: code .*bits/byte", output) and "tokens/s" in output
+    assert re.search(r"Step 1,?001: code .*bits/byte", output)
+    assert re.search(r"1,001/1,001 steps +[\d.,]+/s +\d+ s\n", output), "a finished bar has no single step's figures"
     assert [path.stat().st_size > 10_000 for path in home.glob("wandb/offline-run-*/*.wandb")] == [True]
     plot = httpx.get(f"{api.url}/artifacts/stopped-pretrain-curves/latest").json()
     assert base64.b64decode(plot["data"].partition(",")[2]) == folder.store.read(folder.key("curves.png"))
