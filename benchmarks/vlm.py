@@ -34,13 +34,15 @@ CHOICES = {
 def train(options: argparse.Namespace) -> Path:
     pictures.write_set(options.folder, "captions", options.captions, captions=True)
     pictures.write_set(options.folder, "questions", options.questions)
-    both = {"batch_rows": 16, "holdout": 0.02, "warmup": 0.05, "learning_rate": 1e-3, "threads": options.threads}
+    compute = {"threads": options.threads, "precision": options.precision}
+    both = {"batch_rows": 16, "holdout": 0.02, "warmup": 0.05, "learning_rate": 1e-3, **compute}
     encoder = {"encoder": "facebook/dinov2-small", "image_size": 112}
     recipe = {
         "extends": "quickstart",
         "name": "pictures",
-        "pretrain": {"threads": options.threads},
-        "sft": {"threads": options.threads},
+        "seed": options.seed,
+        "pretrain": compute,
+        "sft": compute,
         "rl": None,
         "evaluate": None,
         "vlm": {"dataset": {"files": "captions.json"}, **encoder, **both},
@@ -59,6 +61,8 @@ def main() -> None:
     parser.add_argument("--questions", type=int, default=4000)
     parser.add_argument("--asked", type=int, default=400)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
+    parser.add_argument("--seed", type=int, default=0, help="Of the weights and of the order of the data.")
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)
