@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import httpx
-from prefect import get_client
+from prefect import Flow, get_client
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
@@ -92,7 +93,7 @@ def _explaining_refusals() -> Iterator[None]:
 @_explaining_refusals()
 def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None:
     """Runs the recipe's deployments in processes of this machine, until Ctrl-C."""
-    deployments = deployments_of(recipe, timing)
+    deployments = [_deployment(flow, recipe, timing) for flow, _ in _flows_of(recipe)]
     try:
         preflight(with_latest(dated(recipe, datetime.now(ZoneInfo(timing.timezone)))), recipe.stages)
     except ChangedError as error:  # a custom run can mend that, and the next date has another name
@@ -120,11 +121,13 @@ def deploy(recipe: Recipe, timing: Timing, notify: str | None, pools: Pools) -> 
     block = notification_block(notify) if notify else None
     with get_client(sync_client=True) as client:
         cpu, gpu = (each.prepare(client, timing.environment) for each in (pools.cpu, pools.gpu))
-        deployments = deployments_of(recipe, timing, (cpu, gpu))
-        ids: list[UUID] = [each.apply() for each in deployments]  # type: ignore[misc]
-        for id, deployment in zip(ids, deployments, strict=True):
-            if steps := (gpu if deployment.flow_name in _gpu_flows(recipe) else cpu).pull_steps:
-                client.update_deployment(id, DeploymentUpdate(pull_steps=steps))
+        deployments, ids = [], list[UUID]()
+        for flow, needs_gpu in _flows_of(recipe):
+            placed = gpu if needs_gpu else cpu
+            deployments.append(_deployment(flow, recipe, timing, placed))
+            ids.append(deployments[-1].apply())  # type: ignore[arg-type]
+            if placed.pull_steps:
+                client.update_deployment(ids[-1], DeploymentUpdate(pull_steps=placed.pull_steps))
     _announce(deployments, ids, block, timing)
     for pool in dict.fromkeys((pools.cpu.pool, pools.gpu.pool)):
         print(f"Start a worker with: prefect worker start --pool {pool}")
@@ -146,31 +149,27 @@ def _announce(deployments: Sequence[RunnerDeployment], ids: Sequence[UUID], bloc
     print(f"Prefect UI: {get_current_settings().ui_url}/deployments/deployment/{ids[0]}")
 
 
-def deployments_of(recipe: Recipe, timing: Timing, pools: Sequence[Placement] = ()) -> list[RunnerDeployment]:
-    """Returns the recipe's deployments. `run` comes first, and alone has the schedule. Each runs once at a time.
-
-    `pools` has the CPU pool, and then the GPU pool.
-    """
-    name, deployments = re.sub("[{}]", "", recipe.name), []
-    for flow in [run, *(flow_of(stage) for stage in recipe.stages), *([repair] if recipe.mixture else [])]:
-        placed = pools[flow.name in _gpu_flows(recipe)] if pools else None
-        parameters = {"recipe": recipe.model_dump(mode="json", exclude_none=True)}
-        deployments.append(
-            RunnerDeployment.from_flow(
-                flow,
-                name=name,
-                schedules=timing.schedules() if flow is run else None,
-                paused=False,
-                concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
-                parameters=parameters | ({"deployments": name} if pools and flow is run else {}),
-                tags=[TAG, name],
-                work_pool_name=placed.pool if placed else None,
-                job_variables=placed.variables if placed else None,
-                entrypoint_type=EntrypointType.MODULE_PATH,
-            )
-        )
-    return deployments
+def _flows_of(recipe: Recipe) -> list[tuple[Flow[..., Any], bool]]:
+    """Returns each flow to deploy, with whether it needs a GPU. `run` comes first."""
+    stages = [(flow_of(stage.name), stage.needs_gpu) for stage in stages_of(recipe)]
+    return [(run, False), *stages, *([(repair, False)] if recipe.mixture else [])]
 
 
-def _gpu_flows(recipe: Recipe) -> set[str]:
-    return {flow_of(stage.name).name for stage in stages_of(recipe) if stage.needs_gpu}
+def _deployment(
+    flow: Flow[..., Any], recipe: Recipe, timing: Timing, placed: Placement | None = None
+) -> RunnerDeployment:
+    """A deployment runs once at a time, and only that of `run` has the schedule."""
+    name = re.sub("[{}]", "", recipe.name)
+    parameters = {"recipe": recipe.model_dump(mode="json", exclude_none=True)}
+    return RunnerDeployment.from_flow(
+        flow,
+        name=name,
+        schedules=timing.schedules() if flow is run else None,
+        paused=False,
+        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
+        parameters=parameters | ({"deployments": name} if placed and flow is run else {}),
+        tags=[TAG, name],
+        work_pool_name=placed.pool if placed else None,
+        job_variables=placed.variables if placed else None,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )

@@ -95,7 +95,7 @@ def cancelling_repeats(run: FlowRun) -> Iterator[None]:
     def watch() -> None:
         with get_client(sync_client=True, httpx_settings={"timeout": 10}) as client:
             while not ended.wait(_QUEUE_SECONDS):
-                with suppress(httpx.HTTPError, ObjectNotFound, ValidationError):
+                with suppress(httpx.HTTPError, ObjectNotFound):
                     _cancel_repeats(client, run)
 
     threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
@@ -125,7 +125,10 @@ def repeats(later: FlowRun, earlier: FlowRun) -> bool:
         return False
     if all(each.auto_scheduled and not _is_retry(each) for each in (later, earlier)):
         return True
-    recipe = Recipe.model_validate(later.parameters.get("recipe"))
+    try:
+        recipe = Recipe.model_validate(later.parameters.get("recipe"))
+    except ValidationError:  # each fails in its turn, and says why
+        return False
     assert later.expected_start_time and earlier.expected_start_time
     return dated_in_zone(recipe, later.expected_start_time) == dated_in_zone(recipe, earlier.expected_start_time)
 

@@ -128,13 +128,15 @@ class RlStage(TrainingStage):
             work = replace(work, label="rl held-out", steps=None, unit="measurement", count=measurements)
             yield replace(work, unit_flops=block.eval_problems * group * FORWARD, samples=True)
 
-    def outcome(self, state: TrainState) -> Iterator[str]:
+    def held_out_rows(self, state: TrainState) -> Iterator[Sequence[str]]:
         ends = state.held_out[0].values, state.held_out[-1].values
-        rows: list[Sequence[str]] = [("", "before", "after")]
         if all(ends):
-            rows.append(("held-out pass rate", *(f"{each['pass rate']:.1%}" for each in ends)))
+            yield "held-out pass rate", *(f"{each['pass rate']:.1%}" for each in ends)
         if all("low" in each for each in ends):
-            rows.append(("its 95% interval", *(f"{each['low']:.1%} to {each['high']:.1%}" for each in ends)))
+            yield "its 95% interval", *(f"{each['low']:.1%} to {each['high']:.1%}" for each in ends)
+
+    def outcome(self, state: TrainState) -> Iterator[str]:
+        rows = [("", "before", "after"), *self.held_out_rows(state)]
         updates = [BatchFolder.training(self.folder, batch).update() for batch in (0, state.step - 1)]
         rows.append(("reward, first and last batch", *(f"{each.reward:.2f}" if each else "" for each in updates)))
         yield columns(rows)

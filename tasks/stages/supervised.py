@@ -43,12 +43,14 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and AdamW's two moments. Mu
 
 
 class SupervisedStage(TrainingStage):
+    def held_out_rows(self, state: TrainState) -> Iterator[Sequence[str]]:
+        for name, loss in state.held_out[-1].values.items():
+            yield f"held-out loss, {name}", f"{state.held_out[0].values[name]:.3f}", f"{loss:.3f}"
+
     def outcome(self, state: TrainState) -> Iterator[str]:
         first, last = state.held_out[0], state.held_out[-1]
         if last.values:
-            rows = [("", "before", "after")]
-            for name, loss in last.values.items():
-                rows.append((f"held-out loss, {name}", f"{first.values[name]:.3f}", f"{loss:.3f}"))
+            rows = [("", "before", "after"), *self.held_out_rows(state)]
             for name, bits in last.bits_per_byte.items():
                 rows.append((f"bits per byte, {name}", f"{first.bits_per_byte[name]:.3f}", f"{bits:.3f}"))
             yield columns(rows)

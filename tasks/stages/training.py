@@ -17,7 +17,7 @@ from tokenloom.configs.errors import DataError, RecipeError, error_context
 from tokenloom.storage.runs import Checkpoint, RunFolder, TrainState, run_folder
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.progress import console, short
-from tokenloom.tasks.common.text import Columns, counted
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.dataset import file_warnings
 from tokenloom.tasks.data.factory import DatasetFactory
@@ -181,11 +181,12 @@ class TrainingStage(Stage):
             yield "  Nothing was held out to measure. Raise `holdout`, or add data."
 
     def headline(self) -> list[str]:
-        rows = [row for line in self.summary() if isinstance(line, Columns) for row in line.rows[1:]]
-        return [
-            f"After {self.name}",
-            *(f"{name}: {after}" for name, _, after in rows if name.startswith(("held-out", "its"))),
-        ]
+        rows = self.held_out_rows(self.folder.finished_model().standing)
+        return [f"After {self.name}", *(f"{name}: {after}" for name, _, after in rows)]
+
+    @abstractmethod
+    def held_out_rows(self, state: TrainState) -> Iterable[Sequence[str]]:
+        """Returns the chief figures on held-out data: the name of each, and its value before training and after."""
 
     @abstractmethod
     def outcome(self, state: TrainState) -> Iterable[str]:

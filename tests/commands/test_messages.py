@@ -121,6 +121,11 @@ def test_only_a_run_with_nothing_to_add_is_cancelled(tmp_path, name, working, wa
     assert repeats(run(waiting, 2, "SCHEDULED"), run(working, 1, "RUNNING")) == is_cancelled
 
 
+def test_waiting_runs_with_the_same_invalid_recipe_are_left_to_say_so_themselves():
+    one, other = (FlowRun(flow_id=uuid4(), parameters={"recipe": {"nme": "typo"}}) for _ in range(2))
+    assert not repeats(one, other)
+
+
 @pytest.mark.parametrize(("error", "has_traceback"), [(TokenloomError("Known."), False), (KeyError("bug"), True)])
 def test_prefect_logs_a_known_failure_without_its_traceback(error, has_traceback):
     record = logging.makeLogRecord({"msg": "Task run failed", "exc_info": (type(error), error, None)})

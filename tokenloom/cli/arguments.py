@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,12 +24,20 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def load(recipe: str, overrides: list[str] | None, undated: bool = False) -> "Recipe":
     from tokenloom.configs.loader import load_recipe
 
-    loaded = load_recipe(recipe, overrides or (), undated=undated)
-    if undated or not loaded.starts_from_latest:
-        return loaded
+    loaded = load_recipe(recipe, overrides or (), undated=True)
+    return loaded if undated else as_of_now(loaded)
+
+
+def as_of_now(undated: "Recipe") -> "Recipe":
+    """Fills in the dates in a recipe's names, and the run that each `{latest}` stands for."""
+    from tokenloom.configs.schema import dated
+
+    recipe = dated(undated, datetime.now())
+    if not recipe.starts_from_latest:
+        return recipe
     from tokenloom.tasks.stages.latest import with_latest
 
-    return with_latest(loaded)
+    return with_latest(recipe)
 
 
 def load_existing(recipe: str, overrides: list[str] | None) -> tuple["Recipe", list[str]]:

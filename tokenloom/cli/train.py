@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenloom.cli.arguments import Overrides, RecipeName, as_typed, load, program, stage_named
+from tokenloom.cli.arguments import Overrides, RecipeName, as_of_now, as_typed, load, program, stage_named
 from tokenloom.configs.errors import ShardsFailed, TokenloomError
 from tokenloom.tasks.stages.registry import REGISTRY, Entry, stage_of
 
@@ -71,7 +71,7 @@ def _run(
 
     arguments = as_typed(recipe, overrides)
 
-    def again() -> str:
+    def again(stage: str | None = stage, shards: Sequence[int] = shards) -> str:
         named = "".join(f" --shard {number}" for number in shards)
         return f"{program()} {REGISTRY[stage].command if stage else 'run'} {arguments}{named}"
 
@@ -80,14 +80,13 @@ def _run(
             from tokenloom import pipeline
             from tokenloom.tasks.stages.latest import settings_naming
 
-            loaded, undated = load(recipe, overrides), load(recipe, overrides, undated=True)
+            loaded = as_of_now(undated := load(recipe, overrides, undated=True))
             arguments = as_typed(recipe, [*(overrides or ()), *settings_naming(loaded, undated)])
             if not pipeline.run(loaded, stage, restart, shards):
                 print("Nothing to do: the store already has all of it.")
     except ShardsFailed as error:
-        rebuild, failed = f"{program()} materialize {arguments}", error.args[1]
-        if len(failed) <= _SHARDS_NAMED:  # without flags it builds whatever is missing
-            rebuild += "".join(f" --shard {number}" for number in failed)
+        failed = error.args[1]
+        rebuild = again("mixture", failed if len(failed) <= _SHARDS_NAMED else ())  # without flags, all that is missing
         raise TokenloomError(f"{error}\nThe other shards are kept. Rebuild these with: {rebuild}") from None
     except TokenloomError as error:  # a task knows which command would help, but not how the recipe was given
         error.args = (re.sub(r"(`tokenloom \w+) RECIPE", lambda found: f"{found[1]} {arguments}", str(error)),)
