@@ -87,7 +87,7 @@ def file_warnings(block: DatasetBlock) -> Iterator[str]:
         if not block.split and (mixed := mixed_splits(files)):
             yield printable(mixed)
         if tables:
-            names = printable(", ".join(tables[:3]))
+            names = printable(", ".join(tables[:3])) + (f" and {len(tables) - 3:,} more" if tables[3:] else "")
             yield f"{names} will not be read, since there are JSON or Parquet files. Give each format a set of its own."
 
 

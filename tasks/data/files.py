@@ -99,10 +99,10 @@ def listing_of(patterns: Sequence[str], any_extension: bool) -> Listing:
             )
         for path, info in files.items():
             found[_url_of(fs, path)] = _size_and_version(fs, info)
-    paths = {url: "/" + url.partition("://")[2] if "://" in url else url for url in sorted(found)}
-    root = posixpath.commonpath([posixpath.dirname(path) for path in paths.values()] or ["/"])
-    taken = tuple(DataFile(url, posixpath.relpath(path, root), *found[url]) for url, path in paths.items())
-    return Listing(taken, [posixpath.basename(url) for url in sorted(tables - found.keys())])
+    paths = {url: "/" + url.partition("://")[2] if "://" in url else url for url in {*found, *tables}}
+    root = posixpath.commonpath([posixpath.dirname(paths[url]) for url in found] or ["/"])
+    taken = tuple(DataFile(url, posixpath.relpath(paths[url], root), *found[url]) for url in sorted(found))
+    return Listing(taken, [posixpath.relpath(paths[url], root) for url in sorted(tables - found.keys())])
 
 
 def _url_of(fs: fsspec.AbstractFileSystem, path: str) -> str:

@@ -115,6 +115,11 @@ def test_a_table_beside_json_is_left_out_as_it_always_was_but_not_in_silence(tmp
     assert pairs(tmp_path) == PAIRS
     (warning,) = file_warnings(DatasetBlock(files=str(tmp_path)))
     assert warning.startswith("notes.csv will not be read")
+    for folder in "xyz":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "notes.csv").write_text("x,y\n1,2")
+    (warning,) = file_warnings(DatasetBlock(files=str(tmp_path)))
+    assert warning.startswith("notes.csv, x/notes.csv, y/notes.csv and 1 more will not be read")
 
 
 def test_a_long_zstd_window_is_named_as_the_cause(tmp_path):
