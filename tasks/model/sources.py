@@ -100,11 +100,10 @@ def _file_digest(path: Path, mtime: int) -> bytes:
 
 @cache
 def _download(model: str, revision: str | None, check: Callable[[bytes], object]) -> Path:
-    from httpx import HTTPError
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    from tokenloom.tasks.common.hub import download
+    from tokenloom.tasks.common.hub import HUB_ERRORS, download
 
     class Bar(tqdm):  # every process asks, and only one that has to fetch should show it
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -120,7 +119,7 @@ def _download(model: str, revision: str | None, check: Callable[[bytes], object]
         return download(model, fetch)
     except RecipeError:
         raise
-    except (OSError, ValueError, HTTPError) as error:
+    except (OSError, ValueError, *HUB_ERRORS) as error:
         raise RecipeError(
             f"{model} is no folder, and the Hub does not give it: {str(error).splitlines()[0].rstrip('.')}. "
             "Check its name and the network, and set HF_TOKEN if the model is gated."

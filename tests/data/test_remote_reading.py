@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import fsspec
 import pyarrow as pa
@@ -253,6 +254,14 @@ def test_a_spent_download_allowance_is_named_wherever_it_is_met(hub, waits):
         assert "HF_TOKEN" not in str(raised.value)
         assert not isinstance(raised.value, RecipeError | TransientError)
     assert not waits
+
+
+def test_a_model_whose_download_keeps_breaking_off_is_named(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.file_download.time", SimpleNamespace(sleep=lambda _: None))
+    hub.publish("org/model", {"config.json": b"{}"})
+    hub.fail("host", "drop", times=None)
+    with pytest.raises(RecipeError, match="org/model is no folder, and the Hub does not give it: peer closed"):
+        model_sources._download("org/model", None, len)
 
 
 def test_a_damaged_file_on_the_hub_is_named_and_not_tried_again(hub, waits):
