@@ -1,8 +1,8 @@
 """Every check and benchmark for one GPU: `python -m benchmarks.gpu`, from the repository's root.
 
 It needs only torch, numpy, pyarrow, safetensors and transformers, and downloads nothing: weights and rows are random.
-Each part runs in a process of its own, and adds its results to one file. A call ends within ten minutes, and the next
-goes on with the parts that are left. Name parts to run them again.
+Each part runs in a process of its own, prints its results, and adds them to one file. A call ends within ten minutes,
+and the next goes on with the parts that are left or have failed. A part fails if what it times computes wrong numbers.
 
 MFU is tokens/s times `ModelConfig.flops_per_token`, over the device's dense bf16 peak. Each row is one document, so
 that all the attention in that formula is really computed.
@@ -10,8 +10,10 @@ that all the attention in that formula is really computed.
 
 import argparse
 import json
+import math
 import subprocess
 import sys
+import tempfile
 import time
 import unittest
 from collections.abc import Callable
@@ -22,8 +24,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
+from tokenloom.configs.errors import TokenloomError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.tasks.model.config import ModelConfig, round_up
 from tokenloom.tasks.model.decoder import Decoder
@@ -31,7 +35,9 @@ from tokenloom.tasks.model.devices import choose_device, describe, peak_tflops, 
 from tokenloom.tasks.model.memory import GIB, Decoding, Fit, Reinforcing
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
+from tokenloom.tasks.model.weights import safetensors_parts
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
+from tokenloom.tasks.rl.publisher import WeightPublisher
 from tokenloom.tasks.train.batch import Batch, Prefetcher
 from tokenloom.tasks.train.config import ComputeConfig, OptimizerConfig
 from tokenloom.tasks.train.distributed import Ranks
@@ -44,16 +50,22 @@ MINICODER = ModelConfig(32768, 2048, 24, 1280, 20, 20, 64, 3328)
 QWEN3 = ModelConfig(151936, 32768, 28, 1024, 16, 8, 128, 3072, family="qwen3")
 TINY = ModelConfig(1024, 32, 1, 64, 1, 1, 64, 64)
 CALL_SECONDS, LATEST_START = 570, 240
-WARM_STEPS, TIMED_STEPS = 4, 6
+WARM_STEPS, TIMED_STEPS = 2, 4
 PEER_MICRO_ROWS = 8
+MOST_GRADIENT_ERROR, MOST_RATIO_ERROR = 0.1, 0.02
 PROMPT_TOKENS, MEAN_SAMPLE = (8, 4) if REHEARSAL else (256, 256)
 
 Results = dict[str, Any]
 
 
-def model_of(config: ModelConfig) -> Decoder:
-    model = Decoder(config)
-    model.initialize(0)
+def model_of(config: ModelConfig, device: torch.device) -> Decoder:
+    """No matrix is zero, so every weight has a gradient."""
+    torch.manual_seed(0)
+    with device:
+        model = Decoder(config).to(device)
+    for weight in model.parameters():
+        if weight.dim() == 2:
+            torch.nn.init.normal_(weight, std=0.2 / math.sqrt(config.width))
     return model
 
 
@@ -100,6 +112,12 @@ def memory(fit: Fit, device: torch.device) -> Results:
     return found
 
 
+def forget_peaks(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
 def checks(_: ModelConfig, device: torch.device) -> Results:
     torch.backends.cuda.matmul.allow_tf32 = False  # they compare with fp32
     suite = unittest.defaultTestLoader.loadTestsFromNames(["tests.gpu.checks", "tests.gpu.rl_checks"])
@@ -108,20 +126,38 @@ def checks(_: ModelConfig, device: torch.device) -> Results:
     return {"passed": done.testsRun - len(failed) - len(done.skipped)} | ({"error": failed} if failed else {})
 
 
+def first_moments(engine: Engine, batch: Batch) -> dict[str, torch.Tensor]:
+    """Takes a first step at a rate of zero, after which the optimizers hold a multiple of each weight's gradient."""
+    engine.step(engine.split(batch), 0.0).wait()
+    return {name: each.cpu().clone() for name, each in engine.optimizers.state() if name.endswith(("um", "avg"))}
+
+
 def training(config: ModelConfig, device: torch.device, rows: int, optimizer: str) -> Results:
-    """Steps on the defaults, with rows of the model's whole context."""
+    """Steps on the defaults, with rows of the model's whole context. The first is held against eager fp32's."""
     rows = 2 if REHEARSAL else rows
     size, settings = RunSize(rows, config.context), OptimizerConfig(6e-4, optimizer, 0.1)
-    engine = Engine(model_of(config), Ranks(device), size, settings, ComputeConfig())
+    short = replace(config, context=min(config.context, 2048))
+    first, eager = batch_of(short, 2, 0), ComputeConfig(precision="fp32", attention="plain", compile=False)
+    plain = first_moments(
+        Engine(model_of(config, device), Ranks(device), RunSize(2, short.context), settings, eager), first
+    )
+    forget_peaks(device)
+    engine = Engine(model_of(config, device), Ranks(device), size, settings, ComputeConfig())
+    errors = [(each - plain[name]).norm() / plain[name].norm() for name, each in first_moments(engine, first).items()]
     staged = Prefetcher(lambda step: engine.split(batch_of(config, rows, step)), WARM_STEPS + TIMED_STEPS, 2)
-    seconds = timed(lambda step: engine.step(staged[step], 6e-4), device)
-    return {"engine": str(engine)} | speed(config, rows * config.context / seconds, device) | memory(engine.fit, device)
+    steps = []
+    seconds = timed(lambda step: steps.append(engine.step(staged[step], 6e-4)), device)
+    last = steps[-1].wait()
+    found = {"engine": str(engine), "loss": last.losses[0] / last.tokens[0], "grad_norm": last.grad_norm}
+    found["gradient_error"] = float(torch.stack(errors).max())
+    return found | speed(config, rows * config.context / seconds, device) | memory(engine.fit, device)
 
 
 def peer(config: ModelConfig, device: torch.device) -> Results:
     """`transformers`' compiled Llama under AdamW, on the same step."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    torch.backends.cuda.enable_cudnn_sdp(True)  # as PyTorch comes
     model, rows = (
         LlamaForCausalLM(LlamaConfig(**json.loads(config.to_config(0, 0)), use_cache=False)).to(device),
         2 if REHEARSAL else 256,
@@ -135,11 +171,12 @@ def peer(config: ModelConfig, device: torch.device) -> Results:
             with torch.autocast(device.type, torch.bfloat16):
                 loss = forward(input_ids=ids, labels=ids).loss
             (loss / len(parts)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
         optimizer.step()
         optimizer.zero_grad()
 
-    return speed(config, rows * config.context / timed(step, device), device)
+    norms: list[torch.Tensor] = []
+    return speed(config, rows * config.context / timed(step, device), device) | {"grad_norm": float(norms[-1])}
 
 
 def rollout(sampler: DecoderSampler, config: ModelConfig, groups: int, number: int) -> list[list[SimpleNamespace]]:
@@ -154,25 +191,24 @@ def rollout(sampler: DecoderSampler, config: ModelConfig, groups: int, number: i
 
 
 def sampling(config: ModelConfig, device: torch.device) -> Results:
-    precision, groups, tokens = sampling_precision("auto", device), 2 if REHEARSAL else 256, []
-    sampler = DecoderSampler(model_of(config).place_for_sampling(device, precision), fixed_shapes=True)
-
-    def call(number: int) -> None:
-        tokens.append(sum(len(each.ids) for group in rollout(sampler, config, groups, number) for each in group))
-
-    seconds = timed(call, device, 1, 1)
+    precision, groups, drawn = sampling_precision("auto", device), 2 if REHEARSAL else 256, []
+    sampler = DecoderSampler(model_of(config, device).place_for_sampling(device, precision), fixed_shapes=True)
+    forget_peaks(device)
+    seconds = timed(lambda number: drawn.append(rollout(sampler, config, groups, number)), device, 1, 1)
+    logprobs = [value for group in drawn[-1] for each in group for value in each.logprobs]
     fit = Decoding("", config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups).fit(describe(device, precision))
-    return {"at_once": str(fit), "tokens_per_second": tokens[-1] / seconds} | memory(fit, device)
+    found = {"at_once": str(fit), "tokens_per_second": len(logprobs) / seconds, "entropy": -np.mean(logprobs)}
+    return found | memory(fit, device)
 
 
 def rl(config: ModelConfig, device: torch.device) -> Results:
-    """A batch's rollout and its update, in turn on one device."""
+    """A batch's rollout, its update and the hand-over of the weights, in turn on one device."""
     precision, groups = sampling_precision("auto", device), 2 if REHEARSAL else 32
     described, work = (
         describe(device, precision),
         Reinforcing(config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups, 2, False, True),
     )
-    served, model = model_of(config).place_for_sampling(device, precision), model_of(config).place(device, precision)
+    served, model = (model_of(config, device).place(device, precision) for _ in range(2))
     sampler, fit = DecoderSampler(served, work=work.decoding(described), device=described), work.trainer(described)
     if should_compile(None, device):
         model.compile_layers()
@@ -183,8 +219,19 @@ def rl(config: ModelConfig, device: torch.device) -> Results:
     batches, metrics = [], []
     sampled = timed(lambda number: batches.append(rollout(sampler, config, groups, number)), device, 1, 1)
     trained = timed(lambda number: metrics.append(learner.update(batches[number])), device, 1, 1)
+    publisher = WeightPublisher(served, copy=lambda tensor, _: (tensor, lambda: True))
+
+    def hand_over(number: int) -> None:
+        with tempfile.NamedTemporaryFile() as file:
+            file.writelines(safetensors_parts(model.state_dict(), precision))
+            file.flush()
+            for name, tensor in safetensors.torch.load_file(file.name).items():
+                publisher.stage(number + 1, name, tensor)
+            publisher.publish(number + 1)
+
     tokens = sum(len(each.ids) for group in batches[-1] for each in group)
     found = {"rollout_seconds": sampled, "update_seconds": trained, "tokens_per_second": tokens / (sampled + trained)}
+    found |= {"handover_seconds": timed(hand_over, device, 1, 1), "grad_norm": metrics[-1]["grad_norm"]}
     return (
         found
         | {"trainer": str(fit), "ratio": metrics[0]["ratio"]}
@@ -215,7 +262,15 @@ def run_part(name: str, seconds: float) -> Results:
 
 def measure(name: str) -> Results:
     part, config = PARTS[name]
-    return part(TINY if REHEARSAL else config, choose_device("cpu" if REHEARSAL else "cuda"))
+    try:
+        found = part(TINY if REHEARSAL else config, choose_device("cpu" if REHEARSAL else "cuda"))
+    except TokenloomError as error:
+        return {"error": str(error)}
+    if broken := [key for key, value in found.items() if isinstance(value, float) and not math.isfinite(value)]:
+        found["error"] = f"Its {broken[0]} is not finite."
+    elif found.get("gradient_error", 0) > MOST_GRADIENT_ERROR or abs(found.get("ratio", 1) - 1) > MOST_RATIO_ERROR:
+        found["error"] = "It disagrees with the plain computation."
+    return found
 
 
 def main() -> None:
@@ -230,7 +285,7 @@ def main() -> None:
         parser.error("PyTorch sees no GPU.")
     results = json.loads(options.out.read_text()) if options.out.exists() else {}
     results["machine"] = {"torch": torch.__version__, "device": "cpu" if REHEARSAL else torch.cuda.get_device_name()}
-    left = options.parts or [name for name in PARTS if name not in results]
+    left = options.parts or [name for name in PARTS if "error" in results.get(name, ["error"])]
     while left and (REHEARSAL or time.monotonic() - start < LATEST_START):
         name = left.pop(0)
         results[name] = measure(name) if REHEARSAL else run_part(name, CALL_SECONDS - (time.monotonic() - start))

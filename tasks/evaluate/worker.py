@@ -31,7 +31,6 @@ class Worker:
         memory_gb: float | None,
     ) -> None:
         device = choose_device(name, threads)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and nearly every pass has its own
         dtype = sampling_precision(precision, device)
         self._model = read_decoder(source, model_config).place_for_sampling(device, dtype)
         work, place = Decoding("evaluate", model_config, 1, 1, most), describe(device, dtype, memory_gb)

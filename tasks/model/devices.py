@@ -33,6 +33,7 @@ def choose_device(name: str, threads: int | None = None, offset: int = 0) -> tor
     if (device := device_named(name, offset)).type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and most prompts have their own
     return device
 
 

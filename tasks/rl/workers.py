@@ -228,7 +228,6 @@ def _device(job: RlJob, worker: WorkerInfo) -> tuple[torch.device, torch.dtype, 
     compute = job.setup.compute
     if compute.deterministic:
         use_repeatable_kernels()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and nearly every tree has its own
     device = choose_device(compute.device, compute.threads, worker.rank)
     precision, ranks = (
         sampling_precision(compute.precision, device),

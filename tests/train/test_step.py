@@ -273,3 +273,17 @@ def test_the_gpu_command_runs_every_part_without_the_other_dependencies(tmp_path
     results = json.loads((tmp_path / "gpu.json").read_text())
     assert results["checks"]["passed"] >= 6
     assert all(results[part]["tokens_per_second"] > 0 for part in ("nanocoder", "sft", "sampler", "rl"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "parts"),
+    [
+        ("decoder.Norm.forward = lambda self, x: x * self.weight.to(x.dtype) * float('nan')", ["sampler"]),
+        ("decoder.fast_attention = lambda query, key, value, *_: (query + key + value) / 3", ["nanocoder", "sft"]),
+    ],
+)
+def test_the_gpu_command_fails_a_model_that_computes_wrong_numbers(tmp_path, fault, parts):
+    program = f"from tokenloom.tasks.model import decoder; {fault}; from benchmarks.gpu import main; main()"
+    command = [sys.executable, "-c", program, "--rehearse", "--out", tmp_path / "gpu.json", *parts]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert f"These parts failed: {', '.join(parts)}." in done.stderr
