@@ -191,7 +191,7 @@ def rollout(sampler: DecoderSampler, config: ModelConfig, groups: int, number: i
 
 
 def sampling(config: ModelConfig, device: torch.device) -> Results:
-    precision, groups, drawn = sampling_precision("auto", device), 2 if REHEARSAL else 256, []
+    precision, groups, drawn = sampling_precision("auto", device), 2 if REHEARSAL else 128, []
     sampler = DecoderSampler(model_of(config, device).place_for_sampling(device, precision), fixed_shapes=True)
     forget_peaks(device)
     seconds = timed(lambda number: drawn.append(rollout(sampler, config, groups, number)), device, 1, 1)
