@@ -113,12 +113,14 @@ def check_piece(store: Store, key: str) -> None:
                     store.read_checked(_key(key, name), checksum)
 
 
-class TokenWriter:
-    """Writes `tokens.bin` from batches of ids, and keeps less than a frame of them in memory."""
+class PieceWriter:
+    """Builds one piece: `add` batches of ids, and then `commit`. Without that nothing is stored.
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.tokens = 0
-        self._file = file
+    The ids go to a staged `tokens.bin`, so that less than a frame of them stays in memory.
+    """
+
+    def __init__(self, store: Store, file: IO[bytes]) -> None:
+        self._store, self._file, self._tokens = store, file, 0
         self._digest, self._file_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._pending: Ids = np.empty(0, np.int32)
         self._frames: list[tuple[int, int, int]] = []
@@ -127,12 +129,8 @@ class TokenWriter:
     def digest(self) -> str:
         return self._digest.hexdigest()
 
-    @property
-    def checksum(self) -> Checksum:
-        return Checksum(self._file.tell(), "", self._file_digest.hexdigest())
-
     def add(self, ids: Ids) -> None:
-        self.tokens += len(ids)
+        self._tokens += len(ids)
         self._digest.update(ids.data)
         ids = np.concatenate([self._pending, ids])
         whole = len(ids) - len(ids) % FRAME_TOKENS
@@ -147,23 +145,6 @@ class TokenWriter:
         self._file.write(data := b"".join(frames))
         self._file_digest.update(data)
 
-    def finish(self) -> pa.Table:
-        """Writes the last frame, and returns the table of frames."""
-        if len(self._pending):
-            self._write_frames(self._pending[None])
-        self._file.flush()
-        frames = np.array(self._frames, np.int64).reshape(-1, 3)
-        return pa.table([to_arrow(column) for column in frames.T], ["bytes", "width", "checksum"])
-
-
-@dataclass
-class PieceWriter:
-    """Builds one piece: add to `ids`, and then call `commit`. Without that nothing is stored."""
-
-    store: Store
-    path: Path
-    ids: TokenWriter
-
     def commit(
         self,
         key: str,
@@ -172,21 +153,27 @@ class PieceWriter:
         skipped: Mapping[str, int],
         examples: Mapping[str, list[Dropped]],
     ) -> Piece:
-        tables = {FRAMES: self.ids.finish(), **tables}
+        if len(self._pending):
+            self._write_frames(self._pending[None])
+        self._file.flush()
+        frames = np.array(self._frames, np.int64).reshape(-1, 3)
+        tables = {FRAMES: pa.table(list(map(to_arrow, frames.T)), ["bytes", "width", "checksum"]), **tables}
         files = {name: encode_table(table) for name, table in tables.items() if len(table) or name not in _EMPTY}
-        checksums = {name: Checksum.of_bytes(data) for name, data in files.items()} | {TOKENS: self.ids.checksum}
-        piece = Piece(key, source_file, self.ids.tokens, self.ids.digest, dict(skipped), checksums, dict(examples))
-        self.store.write_all({_key(key, name): data for name, data in (files | {TOKENS: self.path}).items()})
-        self.store.write(_key(key, _MARKER), marker := encode_record(piece))
-        if self.store.piece_cache:
-            _keep(Path(self.store.piece_cache), key, self.path, files, marker)
+        checksums = {name: Checksum.of_bytes(data) for name, data in files.items()}
+        checksums[TOKENS] = Checksum(self._file.tell(), "", self._file_digest.hexdigest())
+        piece = Piece(key, source_file, self._tokens, self.digest, dict(skipped), checksums, dict(examples))
+        store, staged = self._store, Path(self._file.name)
+        store.write_all({_key(key, name): data for name, data in (files | {TOKENS: staged}).items()})
+        store.write(_key(key, _MARKER), marker := encode_record(piece))
+        if store.piece_cache:
+            _keep(Path(store.piece_cache), key, staged, files | {_MARKER: marker})
         return piece
 
 
 @contextmanager
 def piece_writer(store: Store) -> Iterator[PieceWriter]:
     with store.staged() as path, path.open("wb") as file:
-        yield PieceWriter(store, path, TokenWriter(file))
+        yield PieceWriter(store, file)
 
 
 def read_tokens(store: Store, ranges: Sequence[tuple[str, int, int]]) -> list[Ids]:
@@ -252,14 +239,14 @@ def cached_pieces(store: Store) -> Iterator[Store]:
         yield replace(store, piece_cache=str(folder))
 
 
-def _keep(cache: Path, key: str, tokens: Path, tables: Mapping[str, bytes], marker: bytes) -> None:
+def _keep(cache: Path, key: str, tokens: Path, others: Mapping[str, bytes]) -> None:
     """Copies a piece into the cache, if this machine has that folder, and room."""
     with suppress(OSError):
         disk = shutil.disk_usage(cache)
         if disk.free > min(_KEEP_FREE, disk.total // 5):
             draft = Path(tempfile.mkdtemp(dir=cache))
             shutil.copyfile(tokens, draft / TOKENS)
-            for name, data in {**tables, _MARKER: marker}.items():
+            for name, data in others.items():
                 (draft / name).write_bytes(data)
             (cache / "pieces").mkdir(exist_ok=True)
             draft.rename(cache / "pieces" / key)

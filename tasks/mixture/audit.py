@@ -23,6 +23,7 @@ from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Sourc
 from tokenloom.storage.pieces import Dropped
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.rng import chance
+from tokenloom.tasks.data.dataset import BadRecordAt
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.files import backend_of, codec_of, is_local
 from tokenloom.tasks.data.secrets import masked
@@ -33,12 +34,11 @@ from tokenloom.tasks.mixture.duplicates import DUPLICATE, NEAR_DUPLICATE, file_l
 from tokenloom.tasks.mixture.filters import EXAMPLES, Filters
 from tokenloom.tasks.mixture.fitting import classifier_of, make_tokenizer, stored_fitted
 from tokenloom.tasks.mixture.holdout import REPOSITORY_TOKENS, Pool, digest_of, held_out_digests, is_among, place_of
-from tokenloom.tasks.mixture.listing import list_sources
 from tokenloom.tasks.mixture.minhash import SIGNATURE_BYTES, NearDuplicates, signature
 from tokenloom.tasks.mixture.profile import LARGEST_REPOSITORIES, Z_95, largest_first, warnings_of
 from tokenloom.tasks.mixture.sources import Source, sources_of
 from tokenloom.tasks.mixture.splits import judged_files
-from tokenloom.tasks.mixture.tokenize import EncodeError, Encoder
+from tokenloom.tasks.mixture.tokenize import Encoder
 
 LOCAL_BYTES = 500_000_000
 REMOTE_BYTES = 100_000_000
@@ -105,7 +105,7 @@ def audit(folder: MixtureFolder, mixture: MixtureBlock) -> Audit:
     lists = FileLists({})
     for source in sources:
         with error_context(f"mixture.sources.{source.name}"):
-            lists.sources.update(list_sources([source]).sources)
+            lists.sources[source.name] = source.dataset().files()
     vocabulary = _vocabulary(folder, mixture, sources, lists)
     decontaminator = Decontaminator.of(mixture)
     samples, ancestors = [], Ancestors.of(folder.store, mixture)
@@ -143,7 +143,7 @@ def _draw_units(source: Source, files: Sequence[DataFile], budget: int) -> list[
     if ends[-1] <= budget:
         return [_Drawn(Unit(file, 0, file.size), 1.0, 1) for file in files]
     reader, draws, read = source.dataset().reader, Counter[Unit](), 0
-    phase = chance(source.rules.seed, "audit")
+    phase = chance(source.seed, "audit")
     while draws.total() < _FEWEST_DRAWS or (read < budget and draws.total() < _MOST_DRAWS):
         point = int((phase + draws.total() * _GOLDEN) % 1 * ends[-1])
         file = files[number := bisect.bisect_right(ends, point)]
@@ -227,7 +227,6 @@ class _Sample:
         source, filters, dataset = self.source, self._filters, self.source.dataset()
         unit, weight, _ = self._drawn[number]
         for position, example in dataset.examples(unit):
-            is_repository = isinstance(example, Repository)
             sizes = example.paths_and_sizes() if isinstance(example, Repository) else [("", len(example.text))]
             chances, indexes = {}, []
             for index, (path, size) in enumerate(sizes):
@@ -246,8 +245,8 @@ class _Sample:
                 content, its_chance = file.content or "", chances.get(file.path, 1.0)
                 try:
                     tokens = self._encoder.tokens_of(document, file)
-                except EncodeError as error:
-                    raise dataset.refusal(unit, position, f"the tokenizer fails on it: {error.args[1]}.") from None
+                except BadRecordAt as error:
+                    raise dataset.refusal(unit, position, str(error)) from None
                 if tokens / its_chance > room:
                     filters.drop(file.path, "repository tokens")
                     continue
@@ -261,9 +260,8 @@ class _Sample:
                 self._skipped[drop.reason] += weight / chances.get(drop.path, 1.0)  # type: ignore[assignment]
             filters.drops.clear()
             if kept and source.block.filters.drop_duplicates and digest.intdigest() in self._digests:
-                self._skip(
-                    DUPLICATE, weight / (1 if is_repository else kept[0].chance), Dropped(masked(example.name), "", "")
-                )
+                copies = weight if document.is_repository else weight / kept[0].chance
+                self._skip(DUPLICATE, copies, Dropped(masked(example.name), "", ""))
             else:
                 self._digests.add(digest.intdigest())
                 yield from kept
@@ -304,7 +302,7 @@ class _Sample:
             if block.kind == "repository":
                 repositories[each.name] += round(each.tokens / each.chance)
         largest = largest_first(repositories, LARGEST_REPOSITORIES)
-        holds_nothing_out = bool(self.source.rules.holdout) and not self._held_out
+        holds_nothing_out = bool(self.source.holdout) and not self._held_out
         warnings = warnings_of(name, block, max(1, min(quota, self._available)), largest, languages, holds_nothing_out)
         margin, used = self._margin(), min(1.0, quota / max(1, self._available))
         if mixture.total_tokens != "all" and (self._available - margin) * block.epochs < quota:

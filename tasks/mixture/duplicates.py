@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from tokenloom.configs.mixture import FiltersBlock, MixtureBlock
 from tokenloom.storage.arrays import Indexes, Ragged, to_arrow, to_numpy
@@ -26,6 +25,7 @@ from tokenloom.storage.pieces import (
 )
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.secrets import masked
+from tokenloom.tasks.mixture.holdout import Mask, is_among
 from tokenloom.tasks.mixture.minhash import SIGNATURE_BYTES, NearDuplicates
 
 DUPLICATE = "duplicate"
@@ -53,11 +53,11 @@ class Verdicts:
 
     documents: pa.Table
     files: pa.Table
-    is_copy: NDArray[np.bool_]
+    is_copy: Mask
     """For each document, whether an earlier one is identical."""
     like: Indexes
     """For each file, the number of an earlier one for whose likeness it is dropped, or -1."""
-    is_kept: NDArray[np.bool_]
+    is_kept: Mask
     """For each file, whether it is left."""
 
     def counts(self) -> dict[str, int]:
@@ -69,7 +69,7 @@ def documents_of(documents: pa.Table, files: pa.Table) -> Indexes:
     return to_numpy(documents["start"]).searchsorted(to_numpy(files["start"]), "right") - 1
 
 
-def ranges_of(documents: pa.Table, files: pa.Table, is_chosen: NDArray[np.bool_]) -> Ranges:
+def ranges_of(documents: pa.Table, files: pa.Table, is_chosen: Mask) -> Ranges:
     """Returns the documents that have a chosen file, cut at both ends of every other file and without those."""
     start, tokens, of_file = to_numpy(documents["start"]), to_numpy(documents["tokens"]), documents_of(documents, files)
     has_any = np.bincount(of_file[is_chosen], minlength=len(start)) > 0
@@ -86,17 +86,24 @@ class Duplicates:
 
     def __init__(self, store: Store, filters: FiltersBlock) -> None:
         self._store = store
-        self._digests = DigestSet() if filters.drop_duplicates else None
+        self._drops_copies = filters.drop_duplicates
+        self._digests: Indexes = np.empty(0, np.int64)  # of the documents so far: sorted, at eight bytes each
         self._index = NearDuplicates(filters.near_duplicates, MAX_FILES) if filters.near_duplicates else None
         self._judged: list[tuple[int, Piece, bool]] = []  # each piece's first file's number, and whether held out
-        self.is_on = bool(self._digests or self._index)
+        self.is_on = bool(self._drops_copies or self._index)
 
-    def of_training(self, piece: Piece) -> Verdicts:
-        return self._judge(piece, is_held_out=False)
-
-    def of_held_out(self, piece: Piece) -> Verdicts:
-        """Judges the documents that a piece of edition 1 has apart."""
-        return self._judge(piece, is_held_out=True)
+    def judge(self, piece: Piece, is_held_out: bool = False) -> Verdicts:
+        """Judges the piece's training documents, or the held-out ones that a piece of edition 1 has apart."""
+        documents, files = self._tables(piece, is_held_out)
+        digests, like = to_numpy(documents["digest"]), np.full(len(files), -1)
+        is_copy = self._copies(digests) if self._drops_copies else np.zeros(len(digests), np.bool_)
+        is_in_copy = is_copy[documents_of(documents, files)]
+        if self._index and files:
+            self._judged.append((self._index.count, piece, is_held_out))
+            signatures = np.frombuffer(b"".join(files["signature"].to_pylist()), np.uint8)
+            like = self._index.add(signatures.reshape(-1, SIGNATURE_BYTES))
+            like[is_in_copy] = -1  # those are counted with their document
+        return Verdicts(documents, files, is_copy, like, ~is_in_copy & (like < 0))
 
     def examples(self, verdicts: Verdicts, reason: str, most: int) -> list[Dropped]:
         """Returns the first that were dropped for that reason. Those of near-duplicates name what they are like."""
@@ -125,36 +132,14 @@ class Duplicates:
             files = files.append_column("signature", read_piece_table(self._store, piece, SIGNATURES)["signature"])
         return documents, files
 
-    def _judge(self, piece: Piece, is_held_out: bool) -> Verdicts:
-        documents, files = self._tables(piece, is_held_out)
-        digests, like = to_numpy(documents["digest"]), np.full(len(files), -1)
-        is_copy = ~self._digests.add(digests) if self._digests else np.zeros(len(digests), np.bool_)
-        is_in_copy = is_copy[documents_of(documents, files)]
-        if self._index and files:
-            self._judged.append((self._index.count, piece, is_held_out))
-            signatures = np.frombuffer(b"".join(files["signature"].to_pylist()), np.uint8)
-            like = self._index.add(signatures.reshape(-1, SIGNATURE_BYTES))
-            like[is_in_copy] = -1  # those are counted with their document
-        return Verdicts(documents, files, is_copy, like, ~is_in_copy & (like < 0))
+    def _copies(self, digests: Indexes) -> Mask:
+        """Notes the digests, and returns which of them have occurred before."""
+        unique, first = np.unique(digests, return_index=True)
+        is_new = ~is_among(unique, self._digests)
+        self._digests = np.insert(self._digests, self._digests.searchsorted(unique[is_new]), unique[is_new])
+        return ~np.isin(np.arange(len(digests)), first[is_new])
 
 
 def _name_and_path(documents: pa.Table, files: pa.Table, row: int) -> tuple[str, str]:
     document = int(documents_of(documents, files)[row])
     return masked(documents["name"][document].as_py()), masked(files["path"][row].as_py())
-
-
-class DigestSet:
-    """The digests of a source's documents so far, in a sorted array at eight bytes each."""
-
-    def __init__(self) -> None:
-        self._sorted: Indexes = np.empty(0, np.int64)
-
-    def add(self, digests: Indexes) -> NDArray[np.bool_]:
-        """Adds the digests, and returns a mask of those that occur for the first time."""
-        unique, first = np.unique(digests, return_index=True)
-        at = np.searchsorted(self._sorted, unique)
-        new = at == np.searchsorted(self._sorted, unique, "right")
-        self._sorted = np.insert(self._sorted, at[new], unique[new])
-        is_first = np.zeros(len(digests), np.bool_)
-        is_first[first[new]] = True
-        return is_first

@@ -6,14 +6,12 @@ for the same struct. A mixture of edition 1 finds its work under the keys of tha
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 from tokenloom.configs.mixture import SelectBlock, TrainTokenizerBlock
 from tokenloom.storage.mixtures import Unit
 from tokenloom.storage.records import fingerprint
-from tokenloom.storage.store import Checksum
 from tokenloom.tasks.mixture.classifier import examples_reader
 from tokenloom.tasks.mixture.sources import Source
 
@@ -44,93 +42,35 @@ _LAYOUT = ("fim_rate", "fim_span_chars", "filters.max_repository_tokens")
 _ORIGIN = tuple(f"dataset.{key}" for key in ("files", "folders", "hub", "config", "path", "revision", "split"))
 
 
-@dataclass(frozen=True)
-class Reading:
-    """All that decides which documents a unit gives, before decontamination and `select`."""
-
-    settings: dict[str, Any]
-    seed: int
-    reader_class: str | None
-    function: str | None
-    ends_at_bad_file: bool
-
-    @classmethod
-    def of(cls, source: Source) -> "Reading":
-        own, function = source.reader.own, source.function
-        digests = own.digest if own else None, function.digest if function else None
-        return cls(_values(source, _READING), source.rules.seed, *digests, source.ends_at_bad_file)
-
-
-@dataclass(frozen=True)
-class PieceKey:
-    """Shares, `seq_len`, `holdout` and `near_duplicates`' threshold are not here, so other mixtures reuse a piece."""
-
-    unit: tuple[str, int, str, int, int]
-    records: int | None
-    reading: Reading
-    layout: dict[str, Any]
-    tokenizer: str
-    decontaminator: str
-    classifier: Checksum | None
-    has_signatures: bool
-    version: int = 2
-
-
-@dataclass(frozen=True)
-class SampleKey:
-    """All that decides which of a source's texts are sampled, but for their content."""
-
-    origin: dict[str, Any]
-    reading: Reading
-    holdout: float
-    unit_bytes: int
-    version: int = 2
-
-    @classmethod
-    def of(cls, source: Source) -> "SampleKey":
-        return cls(_values(source, _ORIGIN), Reading.of(source), source.rules.holdout, source.unit_bytes)
-
-
-@dataclass(frozen=True)
-class TokenizerKey:
-    samples: list[SampleKey]
-    vocab_size: int
-    sample_chars: int
-    version: int = 2
-
-
-@dataclass(frozen=True)
-class ClassifierKey:
-    sample: SampleKey
-    examples: str
-    reading: dict[str, Any]
-    keep: float
-    version: int = 2
-
-
 def piece_key(source: Source, unit: Unit, tokenizer: str, decontaminator: str) -> str:
-    """Returns the key of a unit's piece, given the digests of the tokenizer and of what is kept out."""
+    """Returns the key of a unit's piece, given the digests of the tokenizer and of what is kept out.
+
+    Shares, `seq_len`, `holdout` and `near_duplicates`' threshold are not in it, so other mixtures reuse a piece.
+    """
     url = re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", unit.file.url)  # a Hub file's version is its hash, in any revision
     identity = url, unit.file.size, unit.file.version, unit.start, unit.end
     if source.edition == 1:
         return fingerprint([1, [tokenizer, decontaminator], identity, *_piece_settings_1(source)])[:32]
-    key = PieceKey(
-        unit=identity,
-        records=unit.records,
-        reading=Reading.of(source),
-        layout=_values(source, _LAYOUT),
-        tokenizer=tokenizer,
-        decontaminator=decontaminator,
-        classifier=source.classifier,
-        has_signatures=bool(source.block.filters.near_duplicates),
-    )
+    key = {
+        "version": 2,
+        "unit": identity,
+        "records": unit.records,
+        "reading": _reading(source),
+        "layout": _values(source, _LAYOUT),
+        "tokenizer": tokenizer,
+        "decontaminator": decontaminator,
+        "classifier": source.classifier,
+        "has_signatures": bool(source.block.filters.near_duplicates),
+    }
     return fingerprint(key)[:32]
 
 
 def tokenizer_key(block: TrainTokenizerBlock, sources: Sequence[Source]) -> str:
     if sources[0].edition == 1:
         return fingerprint([block.model_dump(), {each.name: _sample_settings_1(each) for each in sources}])[:16]
-    return fingerprint(TokenizerKey(list(map(SampleKey.of, sources)), block.vocab_size, block.sample_chars))[:16]
+    samples = list(map(_sample, sources))
+    key = {"version": 2, "samples": samples, "vocab_size": block.vocab_size, "sample_chars": block.sample_chars}
+    return fingerprint(key)[:16]
 
 
 def classifier_key(block: SelectBlock, source: Source) -> str:
@@ -138,8 +78,36 @@ def classifier_key(block: SelectBlock, source: Source) -> str:
     examples = like.model_dump() if like.hub else examples_reader(block).digest()  # the Hub is not asked
     if source.edition == 1:
         return fingerprint([_sample_settings_1(source), examples, block.keep])[:16]
-    reading = like.model_dump(include={"columns", "backend", "where", "max_records", "text"})
-    return fingerprint(ClassifierKey(SampleKey.of(source), fingerprint(examples), reading, block.keep))[:16]
+    key = {
+        "version": 2,
+        "sample": _sample(source),
+        "examples": fingerprint(examples),
+        "reading": like.model_dump(include={"columns", "backend", "where", "max_records", "text"}),
+        "keep": block.keep,
+    }
+    return fingerprint(key)[:16]
+
+
+def _reading(source: Source) -> dict[str, Any]:
+    """Returns all that decides which documents a unit gives, before decontamination and `select`."""
+    return {
+        "settings": _values(source, _READING),
+        "seed": source.seed,
+        "reader_class": source.reader.own and source.reader.own.digest,
+        "function": source.function and source.function.digest,
+        "ends_at_bad_file": source.ends_at_bad_file,
+    }
+
+
+def _sample(source: Source) -> dict[str, Any]:
+    """Returns all that decides which of a source's texts are sampled, but for their content."""
+    return {
+        "version": 2,
+        "origin": _values(source, _ORIGIN),
+        "reading": _reading(source),
+        "holdout": source.holdout,
+        "unit_bytes": source.unit_bytes,
+    }
 
 
 def _values(source: Source, keys: Sequence[str]) -> dict[str, Any]:
@@ -159,7 +127,8 @@ def _piece_settings_1(source: Source) -> list[Any]:
     settings = block.filters.model_dump(exclude_defaults=True, exclude=apart)
     settings |= block.dataset.model_dump(include={"columns", "skip_bad_records"}, exclude_defaults=True)
     settings |= {name: value for name, value in optional.items() if value}
-    return [block.kind, source.rules, settings, source.function and source.function.digest]
+    rules = {"seed": source.seed, "holdout": source.holdout, **_values(source, ("fim_rate", "fim_span_chars"))}
+    return [block.kind, rules, settings, source.function and source.function.digest]
 
 
 def _sample_settings_1(source: Source) -> list[Any]:
@@ -169,4 +138,4 @@ def _sample_settings_1(source: Source) -> list[Any]:
     filters |= block.filters.model_dump(include={"secrets"}, exclude_unset=True)
     dataset = block.dataset.model_dump(exclude_defaults=True, exclude_unset=True)
     function = source.function and source.function.digest
-    return [dataset, block.kind, filters, function, source.rules.seed, source.rules.holdout]
+    return [dataset, block.kind, filters, function, source.seed, source.holdout]

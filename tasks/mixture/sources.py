@@ -7,6 +7,7 @@ worker needs only the data.
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -41,16 +42,6 @@ class Document:
     files: Iterable[File]
 
 
-@dataclass(frozen=True)
-class Rules:
-    """The settings of the holdout and of fill-in-the-middle. Edition 1's piece keys hash these fields' names."""
-
-    seed: int
-    holdout: float
-    fim_rate: float
-    fim_span_chars: int
-
-
 class BadFile(BadRecord):
     """An error in one file of a repository, whose other files can still be used."""
 
@@ -61,7 +52,8 @@ class BadFile(BadRecord):
 class Source:
     name: str
     block: SourceBlock
-    rules: Rules
+    seed: int
+    holdout: float
     unit_bytes: int
     function: UserFilter | None
     reader: Reader
@@ -77,27 +69,26 @@ class Source:
         with error_context(f"mixture.sources.{name}"):
             function = UserFilter.read(block.filters.function) if block.filters.function else None
             reader = DatasetFactory.reader(block)
-        rules = Rules(mixture.seed, mixture.holdout, block.fim_rate, block.fim_span_chars)
-        return cls(name, block, rules, mixture.unit_bytes, function, reader, mixture.edition)
+        return cls(name, block, mixture.seed, mixture.holdout, mixture.unit_bytes, function, reader, mixture.edition)
 
     @property
     def held_out_share(self) -> float:
         """How much to hold out of the pieces' tokens. Those of edition 1 are without it already."""
-        return 0.0 if self.edition == 1 else self.rules.holdout
+        return 0.0 if self.edition == 1 else self.holdout
 
     def dataset(self) -> Dataset[Text | Repository]:
         return self.reader.open()
 
     def filters(self, decontaminator: Decontaminator | None = None, classifier: Classifier | None = None) -> Filters:
-        return Filters(self.block, self.rules.seed, self.function, decontaminator, classifier)
+        return Filters(self.block, self.seed, self.function, decontaminator, classifier)
 
     def units(self, files: Sequence[DataFile]) -> list[Unit]:
         """Returns all units, each file's shuffled and evenly spaced, so that any prefix samples the files by size."""
         spaced = []
         for file, group in itertools.groupby(self.dataset().units_of(files, self.unit_bytes), lambda unit: unit.file):
             units = list(group)
-            phase = seed_of(self.rules.seed, "file", file.name) / 2**64
-            ranks = permutation(len(units), self.rules.seed, "units", file.name).tolist()
+            phase = seed_of(self.seed, "file", file.name) / 2**64
+            ranks = permutation(len(units), self.seed, "units", file.name).tolist()
             spaced += [((rank + phase) / len(units), unit) for rank, unit in zip(ranks, units, strict=True)]
         return [unit for _, unit in sorted(spaced, key=lambda pair: pair[0])]
 
@@ -108,7 +99,7 @@ class Source:
     def documents(self, unit: Unit, filters: Filters) -> Iterator[Document]:
         """Yields the unit's documents that pass the filters, which note what is left out."""
         dataset = self.dataset()
-        for position, example in dataset.examples(unit):
+        for position, example in self._examples(dataset, unit):
             groups: Sequence[Sequence[int] | None] = [None]
             if self.block.split_by_language and isinstance(example, Repository):
                 groups = example.by_language() or groups
@@ -144,25 +135,22 @@ class Source:
                     yield file
 
         identity = example.text if isinstance(example, Text) else example.name
-        is_held_out = self.edition == 1 and chance(self.rules.seed, "holdout", identity) < self.rules.holdout
+        is_held_out = self.edition == 1 and chance(self.seed, "holdout", identity) < self.holdout
         return Document(example.name, position, isinstance(example, Repository), is_held_out, well_formed())
 
     def undrawn(self, unit: Unit, filters: Filters) -> Iterator[Document]:
         """Yields the documents without what the holdout draws, for samples that are taken before any piece exists."""
 
-        def files_of(document: Document) -> Iterator[File]:
-            for file in document.files:
-                if self.block.dataset.folders:
-                    drawn = place_of(document.name, file.path)
-                else:
-                    drawn = (
-                        place_of(document.name) if self.block.kind == "repository" else digest_of(file.content or "")
-                    )
-                if draws_of(np.array([drawn]), self.rules.seed)[0] >= self.held_out_share:
-                    yield file
+        def is_undrawn(name: str, file: File) -> bool:
+            if self.block.dataset.folders:
+                drawn = place_of(name, file.path)
+            else:
+                drawn = place_of(name) if self.block.kind == "repository" else digest_of(file.content or "")
+            return draws_of(np.array([drawn]), self.seed)[0] >= self.held_out_share
 
         for document in self.documents(unit, filters):
-            if not document.is_held_out and (left := with_files(replace(document, files=files_of(document)))):
+            files = filter(partial(is_undrawn, document.name), document.files)
+            if not document.is_held_out and (left := with_files(replace(document, files=files))):
                 yield left
 
     def check_first_record(self) -> None:
@@ -185,11 +173,14 @@ class Source:
                 return
         raise DataError(next(iter(dataset.first_skipped.values()), "its files hold no record. Name other files."))
 
-    def with_relist_hint(self, error: VanishedError) -> VanishedError:
-        return VanishedError(
-            f"{error}\nFinished pieces and shards are kept. To go on with the files that the Hub has now, use "
-            f"`tokenloom materialize` with --relist {self.name}: files that did not change are not tokenized again."
-        )
+    def _examples(self, dataset: Dataset[Text | Repository], unit: Unit) -> Iterator[tuple[int, Text | Repository]]:
+        try:
+            yield from dataset.examples(unit)
+        except VanishedError as error:
+            raise VanishedError(
+                f"{error}\nFinished pieces and shards are kept. To go on with the files that the Hub has now, use "
+                f"`tokenloom materialize` with --relist {self.name}: files that did not change are not tokenized again."
+            ) from None
 
 
 def sources_of(mixture: MixtureBlock) -> list[Source]:

@@ -31,8 +31,8 @@ def judged_files(
         repository = marks.place
     times = ancestors.times_read(marks)
     files["digest"], files["tokens"] = marks.digest, marks.tokens
-    files["own_draw"] = draws_of(marks.place, source.rules.seed)
-    files["draw"] = np.where(is_large | is_folder, files["own_draw"], draws_of(repository, source.rules.seed))
+    files["own_draw"] = draws_of(marks.place, source.seed)
+    files["draw"] = np.where(is_large | is_folder, files["own_draw"], draws_of(repository, source.seed))
     files["is_inherited"] = ancestors.have_held_out(marks, repository) & (times == 0)
     files["is_barred"] = is_among(marks.place, ancestors.trained) | (times > 0)
     return files, times

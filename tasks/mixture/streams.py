@@ -231,7 +231,7 @@ class StreamBuilder:
                 raise failures[key]
             return False
         self._check_file_limit(piece)
-        self._add(Split.of(self.source, self._ancestors, len(self.splits), piece, self._duplicates.of_training(piece)))
+        self._add(Split.of(self.source, self._ancestors, len(self.splits), piece, self._duplicates.judge(piece)))
         if len(self.splits) == BARREN_UNITS and not self.tokens:
             raise TooLittleData(self.barren_message())
         return True
@@ -294,7 +294,7 @@ class StreamBuilder:
         if self.unread < self.quota:
             longest = min(_LONGEST_RUN, math.ceil(self.tokens / _FEWEST_RUNS))
             unread, read = zip(*(split.runs(self._store, longest) for split in splits), strict=True)
-            key = self.source.rules.seed, self.source.name
+            key = self.source.seed, self.source.name
             extents += _shuffled(read, [(*key, "read", len(self._shared.mixture.ancestors))])
             epochs = range(math.ceil(self.quota / self.tokens) - 1)
             extents += _shuffled([*unread, *read], [(*key, "epoch", epoch) for epoch in epochs])

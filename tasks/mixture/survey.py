@@ -49,7 +49,7 @@ def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlo
         if HELD_OUT in piece.files:
             apart.append(piece)
         if duplicates.is_on:
-            note_duplicates(verdicts := duplicates.of_training(piece))
+            note_duplicates(verdicts := duplicates.judge(piece))
             unit_tokens[-1] = int(ranges_of(documents, files, verdicts.is_kept).tokens.sum())
         if len((placed := locate(held, held.total, part, documents)).row):
             unit_tokens[-1] -= int(held.tokens[held.part == part].sum())
@@ -81,7 +81,7 @@ def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlo
         for piece in apart:
             kept = read_piece_table(folder.store, piece, HELD_OUT).drop_columns("digest")
             if duplicates.is_on:
-                note_duplicates(verdicts := duplicates.of_held_out(piece))
+                note_duplicates(verdicts := duplicates.judge(piece, is_held_out=True))
                 kept = _without_duplicates(kept, verdicts)
             yield piece, kept
 

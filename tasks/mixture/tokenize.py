@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenloom.configs.errors import DataError, VanishedError
+from tokenloom.configs.errors import DataError
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.storage.arrays import Ids, Indexes, Ragged, bounds_of, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.mixtures import MixtureFolder, Unit
@@ -34,6 +34,7 @@ from tokenloom.storage.pieces import (
 )
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import chance, seed_of, seeds
+from tokenloom.tasks.data.dataset import BadRecordAt
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.texts import File
 from tokenloom.tasks.data.tokenizer import NO_SPECIAL_TOKEN, Vocabulary
@@ -112,7 +113,7 @@ def tokenize_unit(job: UnitJob) -> int:
     filters, signs = source.filters(decontaminator, classifier), bool(source.block.filters.near_duplicates)
     held_out_ids: list[Ids] = []
     with piece_writer(job.shared.folder.store) as piece:
-        train = Encoder(vocabulary, source, piece.ids.add, signs)
+        train = Encoder(vocabulary, source, piece.add, signs)
         held_out = Encoder(vocabulary, source, held_out_ids.append, signs)
         try:
             for document in source.documents(job.unit, filters):
@@ -124,14 +125,9 @@ def tokenize_unit(job: UnitJob) -> int:
                 tables[FILES] = tables[FILES].drop_columns(["digest", "place"])
             if held_out.has_documents:
                 tables |= _held_out_tables(held_out.finish(), held_out_ids)
-        except EncodeError as error:
-            position, cause = error.args
-            remedy = "Remove the record, drop it with a filter such as `max_chars`, or train a tokenizer."
-            problem = f"the tokenizer fails on it: {cause}. {remedy}"
-            raise source.dataset().refusal(job.unit, position, problem) from None
-        except VanishedError as error:
-            raise source.with_relist_hint(error) from None
-        if job.token_digest not in (None, piece.ids.digest):
+        except BadRecordAt as error:
+            raise source.dataset().refusal(job.unit, error.position, str(error)) from None
+        if job.token_digest not in (None, piece.digest):
             if source.edition == 1 and not source.ends_at_bad_file and source.block.dataset.skip_bad_records:
                 # The earliest pieces lack the files that follow a malformed one.
                 return tokenize_unit(replace(job, source=replace(source, ends_at_bad_file=True)))
@@ -178,10 +174,6 @@ def within_token_limit(source: Source, document: Document, encoder: "Encoder", f
         filters.drop("", "empty document")
 
 
-class EncodeError(Exception):
-    """The tokenizer failed on a record. The arguments are the record's position and the cause."""
-
-
 class Encoder:
     """Encodes documents in batches, and passes the ids to `sink`. A batch may end inside a repository of any size.
 
@@ -192,8 +184,7 @@ class Encoder:
         self, vocabulary: Vocabulary, source: Source, sink: Callable[[Ids], None], signs: bool = False
     ) -> None:
         self._signatures = bytearray() if signs else None
-        self._vocabulary, self._rules, self._sink = vocabulary, source.rules, sink
-        self._edition = source.edition
+        self._vocabulary, self._source, self._sink = vocabulary, source, sink
         self._special = vocabulary.special_tokens
         self._special_ids: list[int] = []  # one for every segment
         self._lengths: list[Indexes] = []  # of the segments that are encoded
@@ -262,19 +253,17 @@ class Encoder:
 
     def _segments(self, document: Document, file: File) -> tuple[list[int], list[str]]:
         """Lays a file out as special tokens and the text after each. FIM depends only on the seed and the file."""
-        rules, special, content = self._rules, self._special, file.content or ""
+        block, special, content = self._source.block, self._special, file.content or ""
         if not document.is_repository:
             return [NO_SPECIAL_TOKEN], [content]
         header = f"{file.path}\n"
-        key = (rules.seed, "fim", file.path, len(content), content[:_FIM_SEED_CHARS])
-        if not rules.fim_rate or not content or chance(seed := seed_of(*key)) >= rules.fim_rate:
+        key = (self._source.seed, "fim", file.path, len(content), content[:_FIM_SEED_CHARS])
+        if not block.fim_rate or not content or chance(seed := seed_of(*key)) >= block.fim_rate:
             return [special.file_sep], [header + content]
         special_ids: list[int] = []
         texts: list[str] = []
-        for span, bits in zip(fim_spans(content, rules.fim_span_chars), seeds(seed), strict=False):
-            start, end = (bits >> 32) % (len(span) + 1), (bits & 0xFFFFFFFF) % (len(span) + 1)
-            if start > end:
-                start, end = end, start
+        for span, bits in zip(fim_spans(content, block.fim_span_chars), seeds(seed), strict=False):
+            start, end = sorted([(bits >> 32) % (len(span) + 1), (bits & 0xFFFFFFFF) % (len(span) + 1)])
             special_ids += special.file_sep, special.fim_prefix, special.fim_suffix, special.fim_middle
             texts += header, span[:start], span[end:], span[start:end]
         return special_ids, texts
@@ -287,7 +276,7 @@ class Encoder:
         first = len(self._special_ids) - len(self._batch)
         special_ids = np.array(self._special_ids[first:], np.int32)
         present = special_ids != NO_SPECIAL_TOKEN
-        opening = np.flatnonzero(~present).tolist() if self._edition > 1 else None
+        opening = np.flatnonzero(~present).tolist() if self._source.edition > 1 else None
         try:
             encoded = self._vocabulary.encode(self._batch, opening=opening)
         except ValueError:  # encode the texts one by one, to name the record at fault
@@ -303,7 +292,8 @@ class Encoder:
         try:
             return len(self._vocabulary.encode(texts).values)
         except ValueError as error:
-            raise EncodeError(position, str(error)) from None
+            remedy = "Remove the record, drop it with a filter such as `max_chars`, or train a tokenizer."
+            raise BadRecordAt(position, f"the tokenizer fails on it: {error}. {remedy}") from None
 
 
 def fim_spans(content: str, limit: int) -> Iterator[str]:

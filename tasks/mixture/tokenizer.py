@@ -10,12 +10,11 @@ from fsspec import AbstractFileSystem
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tokenloom.configs.blocks import EDITION
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError, VanishedError, error_context
+from tokenloom.configs.errors import DataError, RecipeError, TokenloomError, error_context
 from tokenloom.configs.mixture import TrainTokenizerBlock
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data.files import request_file
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES, Vocabulary, special_tokens_of
-from tokenloom.tasks.mixture.filters import Filters
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.model.description import DESCRIBED_FILES, Description, describe, described_files
 from tokenloom.tasks.model.sources import download_files
@@ -62,9 +61,9 @@ def sample_texts(source: Source, units: Sequence[Unit], chars: int) -> Iterator[
 
     def capped_texts(unit: Unit) -> Iterator[str]:
         nonlocal reserve_room
-        for document in _documents(source, unit, source.filters()):
+        for document in source.undrawn(unit, source.filters()):
             taken = 0
-            for text in document:
+            for text in ((file.content or "")[:_SAMPLE_TEXT_CHARS] for file in document.files):
                 if taken < per_repository:
                     taken += len(text)
                     yield text
@@ -98,22 +97,13 @@ def _units_with_text(source: Source, units: Sequence[Unit]) -> Iterator[Unit]:
     with_records = 0
     for unit in units:
         filters = source.filters()
-        has_text = any(text for document in _documents(source, unit, filters) for text in document)
+        has_text = any(file.content for document in source.undrawn(unit, filters) for file in document.files)
         if has_text:
             yield unit
         if has_text or filters.skipped:
             with_records += 1
         if with_records == _MOST_SAMPLE_UNITS:
             return
-
-
-def _documents(source: Source, unit: Unit, filters: Filters) -> Iterator[Iterator[str]]:
-    """Yields the beginning of each file, for each of the unit's training documents."""
-    try:
-        for document in source.undrawn(unit, filters):
-            yield ((file.content or "")[:_SAMPLE_TEXT_CHARS] for file in document.files)
-    except VanishedError as error:
-        raise source.with_relist_hint(error) from None
 
 
 def load_tokenizer(location: str, edition: int = EDITION) -> bytes:

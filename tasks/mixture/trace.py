@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.configs.errors import DamagedError, TokenloomError
+from tokenloom.configs.errors import TokenloomError, damage_remedy
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.storage.arrays import runs_of, strings_to_arrow, to_numpy
 from tokenloom.storage.mixtures import MixtureFolder, Plan, Unit
@@ -94,11 +94,8 @@ class Tracer:
         source = list(self.plan.streams)[placed.source[at]]
         offset, tokens = int(placed.offset[at]), int(placed.tokens[at])
         ranges = piece_ranges(self._extents[source], offset + 1, offset + 1 + tokens)
-        try:
+        with damage_remedy(f"To have it made again, use `tokenloom materialize` with --shard {shard}."):
             found = [document for each in ranges for document in self._documents_in(source, *each)]
-        except DamagedError as error:
-            remedy = f"To have it made again, use `tokenloom materialize` with --shard {shard}."
-            raise DamagedError(f"{error} {remedy}") from None
         return RowTrace(row, shard, source, offset, tokens, found)
 
     def _documents_in(self, source: str, number: int, start: int, end: int) -> Iterator[InRow]:

@@ -47,15 +47,15 @@ def test_every_recipe_key_changes_a_pieces_key_or_is_known_not_to_matter(source)
     listed = set(" ".join([*HASHED_OTHERWISE.values(), *NO_MATTER.values()]).split())
     same = piece_key(source, UNIT, "", "")
     assert [key for key in keys - listed if piece_key(with_other(source, key), UNIT, "", "") == same] == []
-    assert set(TrainTokenizerBlock.model_fields) == {"vocab_size", "sample_chars"}  # as `TokenizerKey` has
-    assert set(SelectBlock.model_fields) == {"like", "keep"}  # as `ClassifierKey` has
+    assert set(TrainTokenizerBlock.model_fields) == {"vocab_size", "sample_chars"}  # as `tokenizer_key` has
+    assert set(SelectBlock.model_fields) == {"like", "keep"}  # as `classifier_key` has
 
 
 def test_how_a_source_is_read_is_in_the_keys_of_pieces_and_of_what_is_fitted(source):
     others = [
         with_other(source, "dataset.backend"),
         replace(source, ends_at_bad_file=True),
-        replace(source, rules=replace(source.rules, seed=1)),
+        replace(source, seed=1),
         with_other(source, "filters.secrets"),
     ]
     assert len({piece_key(each, UNIT, "", "") for each in (source, *others)}) == 5

@@ -26,13 +26,13 @@ from tokenloom.storage.store import Store
 def write_piece(store, *batches):
     with piece_writer(store) as piece:
         for ids in batches:
-            piece.ids.add(ids)
+            piece.add(ids)
         piece.commit("key", "file", {}, {}, {})
 
 
 def test_a_write_that_fails_half_way_leaves_nothing(store):
     with pytest.raises(ZeroDivisionError), piece_writer(store) as piece:
-        piece.ids.add(np.ones(3 * FRAME_TOKENS, np.int32))
+        piece.add(np.ones(3 * FRAME_TOKENS, np.int32))
         raise ZeroDivisionError
     assert store.keys("") == []
     assert find_piece(store, "key") is None
