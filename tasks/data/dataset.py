@@ -119,7 +119,7 @@ class RecordReader(ABC):
 
     def unit_count(self, file: DataFile, unit_bytes: int) -> int:
         """Returns into how many units a file is cut. Only its name and size count, so that listing opens no file."""
-        return math.ceil(file.size / unit_bytes)
+        return 1
 
     def unit_around(self, file: DataFile, offset: int, unit_bytes: int) -> Unit:
         """Returns a small unit that holds this byte, and whose records take up about its range, for sampling."""
@@ -153,6 +153,9 @@ class Parser(ABC, Generic[Example]):
     """Groups of fields of which `parse` reads one. A field in `dataset.columns` hides the others of its groups."""
     late_column = ""
     """A nested string field that `parse` also takes as bytes."""
+    columns_setting = "`dataset.columns`"
+    skip_advice = ""
+    """Follows a bad record's error, where the data may not be the user's to correct."""
 
     def __init__(self, config: DatasetConfig) -> None:
         self.config = config
@@ -168,14 +171,10 @@ class Parser(ABC, Generic[Example]):
         left = [name for name in self.names.left_over(fields, used) if plain(name) not in judged]
         if left and self.config.dataset.edition > 1:
             raise UnusedField(
-                f"{of} has fields that would play no part: {field_names(left)}. In `dataset.columns`, map each to a "
-                f"field that is read, or set them aside with {{unused: [{field_names([*self.names.unused, *left])}]}}. "
-                "`dataset.where` can choose records by one."
+                f"{of} has fields that would play no part: {field_names(left)}. In {self.columns_setting}, map each "
+                "to a field that is read, or set them aside with "
+                f"{{unused: [{field_names([*self.names.unused, *left])}]}}. `dataset.where` can choose records by one."
             )
-
-    def explain(self, error: BadRecord) -> str:
-        """Returns what the user is told when a bad record stops the run."""
-        return str(error)
 
 
 class Dataset(Generic[Example]):
@@ -255,7 +254,7 @@ class Dataset(Generic[Example]):
         if isinstance(error, UnusedField):
             raise self.refusal(unit, position, str(error)) from None
         if not (self.config.dataset.skip_bad_records or isinstance(error, Unmatched)):
-            raise self.refusal(unit, position, self.parser.explain(error) + hint) from None
+            raise self.refusal(unit, position, f"{error}{self.parser.skip_advice}{hint}") from None
         self.drop(unit, position, error.reason, str(error), error.count)
 
     def drop(self, unit: Unit, position: int, reason: str, cause: str, count: int = 1) -> None:

@@ -301,9 +301,6 @@ class Decontaminator:
     def _index(self) -> ProblemIndex:
         return ProblemIndex(self.sets, shortest_task=_LINE_BYTES)
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Decontaminator, (self.sets, self.ngrams)  # a scanner is compiled for its processor
-
 
 def stored_problems(folder: MixtureFolder) -> dict[str, list[Problem]]:
     """Returns the problems that a mixture keeps out, by set, without their tests."""

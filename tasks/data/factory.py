@@ -141,7 +141,9 @@ class Reader:
         def read(block: DatasetBlock) -> Any:
             return _instantiate(found, replace(config, dataset=block), self.backend, split)
 
-        return Dataset(UserReader(config.dataset, split, found.__name__, read), PARSERS[config.mode](config))
+        own = UserReader(config.dataset, found.__name__, read)
+        reader = FilesReader(config.dataset, split, own) if config.dataset.files else own
+        return Dataset(reader, PARSERS[config.mode](config))
 
     def digest(self) -> str:
         """Returns a digest of the records' content, and of the class that reads them if it is the user's."""
@@ -192,31 +194,21 @@ def _infer_backend(block: DatasetBlock) -> str:
 
 @dataclass(frozen=True)
 class UserReader(RecordReader):
-    """Reads through a user's class. It is called once for each file, so that files spread over workers."""
+    """Calls a user's class for each file, so that files spread over workers. Without any, one stands for all."""
 
-    split: str
     name: str
     read: Callable[[DatasetBlock], Any]
 
     def files(self) -> tuple[DataFile, ...]:
-        if self.block.files:
-            return FilesReader(self.block, self.split, any_extension=True).files()
-        origin = "/".join(
-            filter(None, (self.block.hub or self.name, self.block.config, *(self.block.path or ()), self.block.split))
-        )
-        return (DataFile(origin, origin, 1, self.block.revision or ""),)
-
-    def left_out(self) -> Iterator[str]:
-        return FilesReader(self.block, self.split, any_extension=True).left_out()
-
-    def unit_count(self, file: DataFile, unit_bytes: int) -> int:
-        return 1
+        block = self.block
+        origin = "/".join(filter(None, (block.hub or self.name, block.config, *(block.path or ()), block.split)))
+        return (DataFile(origin, origin, 1, block.revision or ""),)
 
     def is_unchanged(self, file: DataFile) -> bool:
-        return not self.block.files or super().is_unchanged(file)
+        return True
 
     def digest(self) -> str:
-        return super().digest() if self.block.files else fingerprint(self.files())
+        return fingerprint(self.files())
 
     def records(self, unit: Unit, columns: Sequence[str] | None, late: str = "") -> Records:
         block = self.block.model_copy(update={"files": (unit.file.url,)}) if self.block.files else self.block

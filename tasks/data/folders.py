@@ -86,9 +86,6 @@ class FolderReader(RecordReader):
         if names := [name for name, is_ignored in self._matched().values() if is_ignored]:
             yield f"{not_read(names, 'ignored folders')} To read one that git ignores, name it without a wildcard."
 
-    def unit_count(self, file: DataFile, unit_bytes: int) -> int:
-        return 1
-
     def is_unchanged(self, file: DataFile) -> bool:
         return file.version == _BROKEN or self._entries(file) is not None
 

@@ -90,18 +90,15 @@ def _decode_image(name: str, data: bytes, side: int | None) -> Image:
     import PIL.ImageOps
 
     warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)  # our own limit is lower
-    too_large = BadImage(f"{name} has over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
     try:
         opened = PIL.Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS)
         if opened.width * opened.height > MAX_IMAGE_PIXELS:
-            raise too_large
+            raise PIL.Image.DecompressionBombError
         image = PIL.ImageOps.exif_transpose(opened)
     except PIL.Image.DecompressionBombError:
-        raise too_large from None
+        raise BadImage(f"{name} has over the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from None
     except PIL.UnidentifiedImageError:
         raise BadImage(f"{name} is not a PNG, JPEG, WebP, GIF, BMP or TIFF. Convert it to one of those.") from None
-    except BadImage:
-        raise
     except Exception as error:  # each decoder has errors of its own
         raise BadImage(f"{name} is damaged ({error}). Replace it.") from None
     if image.mode in ("I", "F"):

@@ -11,6 +11,7 @@ import codecs
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,7 +49,7 @@ class JsonlReader(RecordReader):
         if codec := codec_of(file.name):
             # Its units' lines alternate, so only a single unit holds the first records.
             return min(1 if self.block.max_records else _MOST_UNITS[codec], file.size // _COMPRESSED_UNIT // unit_bytes)
-        return super().unit_count(file, unit_bytes)
+        return math.ceil(file.size / unit_bytes)
 
     def unit_around(self, file: DataFile, offset: int, unit_bytes: int) -> Unit:
         encoding, is_array = _sniff(file)

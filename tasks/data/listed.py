@@ -28,7 +28,8 @@ FILE_READERS: dict[str, Callable[[DatasetBlock], RecordReader]] = {
 class FilesReader(RecordReader):
     split: str
     """The one to read if the recipe names none."""
-    any_extension: bool = False
+    own: RecordReader | None = None
+    """Reads every file, whatever its extension, through the user's class."""
 
     def files(self) -> tuple[DataFile, ...]:
         return self._in_split(self._matches())
@@ -56,10 +57,11 @@ class FilesReader(RecordReader):
         return self._reader_of(unit.file).place(unit, position)
 
     def _reader_of(self, file: DataFile) -> RecordReader:
-        return (FILE_READERS.get(str(self.block.backend)) or FILE_READERS[backend_of(file.name) or "jsonl"])(self.block)
+        reader = FILE_READERS.get(str(self.block.backend)) or FILE_READERS[backend_of(file.name) or "jsonl"]
+        return self.own or reader(self.block)
 
     def _matches(self) -> list[Matches]:
-        return matches_of(self.block.files or (), self.any_extension or bool(self.block.backend), self.block.edition)
+        return matches_of(self.block.files or (), bool(self.own or self.block.backend), self.block.edition)
 
     def _in_split(self, globs: Sequence[Matches]) -> tuple[DataFile, ...]:
         every = in_order(file for each in globs for file in each.files)

@@ -5,6 +5,7 @@ Arrow decodes everything but a string column that is too large for it, which is 
 
 import bisect
 import itertools
+import math
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,9 @@ class _Leaf:
 
 class ParquetReader(RecordReader):
     counts = "row"
+
+    def unit_count(self, file: DataFile, unit_bytes: int) -> int:
+        return math.ceil(file.size / unit_bytes)
 
     def unit_around(self, file: DataFile, offset: int, unit_bytes: int) -> Unit:
         """Returns the range of one row group."""

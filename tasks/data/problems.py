@@ -89,7 +89,9 @@ class ProblemParser(Parser[Problem]):
     """With `kind: prompt` the user's function grades, so a record needs only a prompt."""
 
     alternatives = (STATEMENTS[:3], NAMES)
-    how_to_skip = "set `skip_bad_records: true` beside the set's `files` or `hub`"
+    skip_advice = (
+        " To leave such problems out and count them, set `skip_bad_records: true` beside the set's `files` or `hub`."
+    )
 
     def __init__(self, config: DatasetConfig) -> None:
         super().__init__(config)
@@ -114,10 +116,6 @@ class ProblemParser(Parser[Problem]):
         self.refuse_left_over(fields.record, fields.read)
         self.refuse_left_over(fields.within, (), of="a test")
         return problem
-
-    def explain(self, error: BadRecord) -> str:
-        """Adds how to go on without the problem, since a set on the Hub cannot be corrected."""
-        return f"{error} To leave such problems out and count them, {self.how_to_skip}."
 
 
 def named_problems(dataset: Dataset[Problem]) -> Iterator[Problem]:

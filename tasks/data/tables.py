@@ -29,13 +29,8 @@ _QUOTED_OR_NOT = re.compile(r'("|""")[^"]*\1')
 _ARROW_FILE = b"ARROW1"
 
 
-class _WholeFiles(RecordReader):
-    def unit_count(self, file: DataFile, unit_bytes: int) -> int:
-        return 1
-
-
 @dataclass(frozen=True)
-class CsvReader(_WholeFiles):
+class CsvReader(RecordReader):
     """A header names the columns. Every cell is text, and an empty one is null. A position is a line."""
 
     counts = "line"
@@ -135,7 +130,7 @@ def _header(position: int, cells: list[str]) -> list[str]:
     return names
 
 
-class ArrowReader(_WholeFiles):
+class ArrowReader(RecordReader):
     """Reads the stream format, which `save_to_disk` writes, and the file format, which is also called Feather."""
 
     counts = "row"

@@ -17,7 +17,7 @@ from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console
-from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, Record, UnusedField, required
+from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, Record, required
 from tokenloom.tasks.data.files import backend_of, is_local
 from tokenloom.tasks.data.listed import FILE_READERS
 from tokenloom.tasks.data.problems import Problem, ProblemParser, name_of, named_problems
@@ -45,13 +45,8 @@ class _CompletionParser(Parser[Completion]):
 
 
 class _ProblemParser(ProblemParser):
-    how_to_skip = "add --skip-bad-records"
-
-    def parse(self, record: Record, file: DataFile) -> Problem:
-        try:
-            return super().parse(record, file)
-        except UnusedField as error:
-            raise UnusedField(str(error).replace("`dataset.columns`", "--columns")) from None
+    columns_setting = "--columns"
+    skip_advice = " To leave such problems out and count them, add --skip-bad-records."
 
 
 def read_problems(path: str, **settings: object) -> dict[str, Problem]:

@@ -1,7 +1,6 @@
 """What a recipe scores, and what RL holds out, stays out of the stages before, with no key that asks for it."""
 
 import json
-import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,11 +96,11 @@ def test_a_task_of_any_script_and_length_is_found(tmp_path, task):
     assert decontaminator.reason(f"Hello\n{task}\n") and not decontaminator.reason("Hello")
 
 
-def test_a_decontaminator_serves_other_processes_and_many_threads(decontaminator):
+def test_a_decontaminator_serves_many_threads(decontaminator):
     text = "pad " * 50_000 + DESCRIPTION
     assert decontaminator.reason(text)
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(pickle.loads(pickle.dumps(decontaminator)).reason, [text] * 16))
+        assert all(pool.map(decontaminator.reason, [text] * 16))
 
 
 def test_a_first_edition_stage_keeps_what_it_kept(decontaminator):
