@@ -67,12 +67,6 @@ class Timing:
         }
 
 
-@dataclass(frozen=True)
-class Pools:
-    cpu: Jobs
-    gpu: Jobs
-
-
 @contextmanager
 def _explaining_refusals() -> Iterator[None]:
     """Prefect Cloud limits the deployments, pools and automations of each of its plans."""
@@ -111,7 +105,7 @@ def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None
 
 @_explaining_refusals()
 @named_api()
-def deploy(recipe: Recipe, timing: Timing, notify: str | None, pools: Pools) -> None:
+def deploy(recipe: Recipe, timing: Timing, notify: str | None, cpu: Jobs, gpu: Jobs) -> None:
     """Puts the recipe's deployments on work pools. Nothing of this machine is checked, since others do the work."""
     timing.schedules()
     if not get_current_settings().api.url:
@@ -121,16 +115,16 @@ def deploy(recipe: Recipe, timing: Timing, notify: str | None, pools: Pools) -> 
         )
     block = notification_block(notify) if notify else None
     with get_client(sync_client=True) as client:
-        cpu, gpu = (each.prepare(client, timing.environment) for each in (pools.cpu, pools.gpu))
+        on_cpu, on_gpu = (each.prepare(client, timing.environment) for each in (cpu, gpu))
         deployments, ids = [], list[UUID]()
         for flow, needs_gpu in _flows_of(recipe):
-            placed = gpu if needs_gpu else cpu
+            placed = on_gpu if needs_gpu else on_cpu
             deployments.append(_deployment(flow, recipe, timing, placed))
             ids.append(deployments[-1].apply())  # type: ignore[arg-type]
             if placed.pull_steps:
                 client.update_deployment(ids[-1], DeploymentUpdate(pull_steps=placed.pull_steps))
     _announce(deployments, ids, block, timing)
-    for pool in dict.fromkeys((pools.cpu.pool, pools.gpu.pool)):
+    for pool in dict.fromkeys((cpu.pool, gpu.pool)):
         print(f"Start a worker with: prefect worker start --pool {pool}")
     if "://" not in recipe.store:
         print(f"The store is the folder {recipe.store}, so every worker must have it at that path.")

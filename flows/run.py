@@ -6,7 +6,7 @@ from prefect import get_run_logger
 
 from tokenloom.configs.errors import NothingNew, TokenloomError
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import deployed_run, is_deployed, log_warning, recipe_flow, tagged
+from tokenloom.flows.runtime.entry import deployed_run, log_warning, recipe_flow, tagged
 from tokenloom.flows.runtime.forms import cancelling_repeats, has_restarted, note_restart
 from tokenloom.flows.runtime.pools import run_deployed
 from tokenloom.storage.stages import StageFolder
@@ -71,7 +71,7 @@ def _finish(stage: Stage, done: list[Stage], deployments: str | None) -> bool:
         if stage.found_nothing_new():
             check_nothing_later_is_new(stage.recipe, stage.name)
             raise NothingNew(f"{stage.recipe.name} has no new data, and trains nothing. The latest model stands.")
-    elif is_deployed():  # a command prints them itself
+    elif deployed_run():  # a command prints them itself
         for notice in stage.notices():
             log_warning(notice)
     done.append(stage)

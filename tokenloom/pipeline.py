@@ -1,10 +1,9 @@
 """Runs a recipe or a sweep from this process: the checks first, and Prefect only if there is work."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from tokenloom.configs.errors import TokenloomError, redacted
-from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.forkserver import start_forkserver
 from tokenloom.flows.runtime.server import prefect_api, set_prefect_defaults
@@ -118,13 +117,26 @@ def _on_prefect(recipe: Recipe, pending: Sequence[str], rebuilds: bool) -> Itera
 
 @contextmanager
 def _server(pending: Sequence[Stage]) -> Iterator[None]:
-    """Give the block a Prefect server. The mixture's workers, the flows and the server all load at the same time."""
+    """Give the block a Prefect server. The workers' fork server, the flows and the server load side by side."""
     set_prefect_defaults()
     mixtures = [stage.recipe.mixture for stage in pending if stage.uses_dask and stage.recipe.mixture]
     if any(mixture.is_local for mixture in mixtures):
         start_forkserver()
+
+    def prepare() -> None:
+        """Import the flows, and check the user's clusters."""
+        for stage in pending:
+            flow_of(stage.name)
+        if mixtures:
+            from tokenloom.flows.runtime import dask, slurm
+
+            for scheduler in {mixture.scheduler for mixture in mixtures if mixture.scheduler}:
+                dask.check_scheduler(scheduler)
+            for jobs in (mixture.slurm for mixture in mixtures if mixture.slurm):
+                slurm.check_slurm(jobs)
+
     try:
-        with ExitStack() as held, prefect_api(meanwhile=lambda: _prepare(pending, mixtures, held)):
+        with prefect_api(meanwhile=prepare):
             yield
     except Exception as error:
         if not is_s3_error(error):
@@ -148,21 +160,3 @@ def _flows(recipe: Recipe, pending: Sequence[Stage], rebuilds: bool) -> Iterator
         if rebuilds or not all(stage.is_done() for stage in pending):
             raise
         console.print(f"Warning: {away}", soft_wrap=True)
-
-
-def _prepare(pending: Sequence[Stage], mixtures: Sequence[MixtureBlock], held: ExitStack) -> None:
-    """Import the flows, check the user's clusters, and start the first mixture's local workers."""
-    for stage in pending:
-        flow_of(stage.name)
-    for scheduler in {mixture.scheduler for mixture in mixtures if mixture.scheduler}:
-        from tokenloom.flows.runtime.dask import check_scheduler
-
-        check_scheduler(scheduler)
-    for slurm in (mixture.slurm for mixture in mixtures if mixture.slurm):
-        from tokenloom.flows.runtime.slurm import check_slurm
-
-        check_slurm(slurm)
-    if mixtures and mixtures[0].is_local:
-        from tokenloom.flows.runtime.dask import workers_ahead
-
-        held.enter_context(workers_ahead(next(stage.recipe for stage in pending if stage.uses_dask)))

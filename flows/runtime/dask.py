@@ -21,7 +21,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from uuid import uuid4
 
 import dask.config
@@ -32,13 +32,12 @@ from distributed.versions import VersionMismatchWarning
 from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
-from prefect.futures import PrefectConcurrentFuture, PrefectFuture
+from prefect.futures import PrefectConcurrentFuture
 from prefect.runtime import flow_run
 from prefect.task_runners import TaskRunner
 
 from tokenloom.configs.errors import NotRun, RecipeError, TokenloomError
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.dask_worker import VERSION, find_obstacle, pickle_flow_context, run_task, send_backlog
 from tokenloom.flows.runtime.entry import Recorded
 from tokenloom.flows.runtime.forkserver import ONE_THREAD, START_METHOD, environment, start_forkserver
@@ -74,21 +73,6 @@ _LOCAL_SETTINGS = _OWN_CLUSTER | {
 }
 
 
-class _Shape(NamedTuple):
-    """A local cluster's size. With a store on S3, a worker has a second thread for the task that is uploading."""
-
-    workers: int
-    threads: int
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> Self:
-        assert recipe.mixture
-        return cls(worker_count(recipe.mixture), 1 if Store(recipe.store).is_folder else 2)
-
-
-_started_ahead: dict[_Shape, tuple[Client, ExitStack]] = {}
-
-
 class _DaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
     def __init__(self) -> None:
         super().__init__()
@@ -104,31 +88,27 @@ class _DaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
         wait_for: Iterable[Any] | None = None,
         dependencies: dict[str, Any] | None = None,
     ) -> PrefectConcurrentFuture[Any]:
-        """Submits a task. Futures that it depends on are waited for here, so no worker holds another's result."""
+        assert not wait_for, "the flow does the waiting, so that no worker holds another's result"
         run_id = uuid4()
-        call = {
-            "task": task,
-            "task_run_id": run_id,
-            "parameters": {name: _resolve(value) for name, value in parameters.items()},
-            "wait_for": [_resolve(each) for each in wait_for or ()],
-            "dependencies": dependencies,
-        }
+        call = {"task": task, "task_run_id": run_id, "parameters": parameters, "dependencies": dependencies}
         return PrefectConcurrentFuture(run_id, self.dispatcher.submit(task.name, dumps(call)))
 
     @cached_property
     def dispatcher(self) -> "Dispatcher":
         """Connects to the recipe's cluster, or starts a local one, at the flow's first task."""
         recipe = flow_run.parameters["recipe"]
-        if recipe.mixture.scheduler:
-            client = self._stack.enter_context(_connect(recipe.mixture.scheduler, Store(recipe.store)))
-        elif recipe.mixture.slurm:
+        mixture, store = recipe.mixture, Store(recipe.store)
+        if mixture.scheduler:
+            client = self._stack.enter_context(_connect(mixture.scheduler, store))
+        elif mixture.slurm:
             self._stack.enter_context(dask.config.set(_OWN_CLUSTER))
-            client = self._stack.enter_context(slurm_client(recipe.mixture.slurm))
-            check_access(client, Store(recipe.store))
-            self._stack.callback(_collect_backlog, client)
+            client = self._stack.enter_context(slurm_client(mixture.slurm))
+            check_access(client, store)
         else:
-            client = self._stack.enter_context(_local_client(_Shape.of(recipe)))
-        dispatcher = Dispatcher(client, pickle_flow_context(), takes_turns=recipe.mixture.is_local)
+            client = self._stack.enter_context(_local_client(worker_count(mixture), store))
+        if not mixture.scheduler:
+            self._stack.callback(_collect_backlog, client)
+        dispatcher = Dispatcher(client, pickle_flow_context(), takes_turns=mixture.is_local)
         self._stack.callback(dispatcher.give_up, "The flow ended before this task did.")
         return dispatcher
 
@@ -141,45 +121,12 @@ class ClusterTaskRunner(Recorded, _DaskRunner):
     """Runs a flow's tasks on the cluster of its `recipe` parameter."""
 
 
-def _resolve(value: Any) -> Any:
-    if isinstance(value, PrefectFuture):
-        value.wait()
-        return value.state
-    return value
-
-
 def worker_count(mixture: MixtureBlock) -> int:
     """Returns how many tasks can run at once. On a user's cluster that changes as workers come and go."""
     context = FlowRunContext.get()
     if not mixture.is_local and context and isinstance(context.task_runner, ClusterTaskRunner):
         return context.task_runner.dispatcher.slots
     return mixture.workers or cores()
-
-
-@contextmanager
-def workers_ahead(recipe: Recipe) -> Iterator[None]:
-    """Starts a local cluster now, for the first flow within the block that needs one of that size to take over."""
-    with ExitStack() as held:
-        shape = _Shape.of(recipe)
-        with environment(_WORKER_VARIABLES):  # other stages may run before the cluster is taken
-            _started_ahead[shape] = held.enter_context(_local_cluster(shape)), held
-        held.callback(_started_ahead.pop, shape, None)
-        yield
-
-
-@contextmanager
-def _local_client(shape: _Shape) -> Iterator[Client]:
-    """Provides workers for one flow."""
-    with environment(_WORKER_VARIABLES), ExitStack() as held:
-        if shape in _started_ahead:
-            client, cluster = _started_ahead.pop(shape)
-            held.push(cluster.pop_all())
-        else:
-            client = held.enter_context(_local_cluster(shape))
-        try:
-            yield client
-        finally:
-            _collect_backlog(client)
 
 
 def _collect_backlog(client: Client) -> None:
@@ -190,13 +137,14 @@ def _collect_backlog(client: Client) -> None:
 
 
 @contextmanager
-def _local_cluster(shape: _Shape) -> Iterator[Client]:
+def _local_client(workers: int, store: Store) -> Iterator[Client]:
     start_forkserver()
     with (
+        environment(_WORKER_VARIABLES),
         dask.config.set(_LOCAL_SETTINGS),  # held to the end, for workers that are replaced
         LocalCluster(
-            n_workers=shape.workers,
-            threads_per_worker=shape.threads,
+            n_workers=workers,
+            threads_per_worker=1 if store.is_folder else 2,  # the second is for the task that is uploading
             memory_limit=0,
             host="127.0.0.1",
             security=True,  # a scheduler runs any code that it is sent, so only these processes get its keys

@@ -17,19 +17,15 @@ from tokenloom.flows.runtime.server import HOME_LOCK, set_prefect_defaults, writ
 from tokenloom.tasks.common.resources import collect_rarely, imported_for_good
 
 
-def load_unless_named() -> str | None:
-    """Returns the URL of the server that the user's profile names. Without one, imports the server's code."""
+def start_unless_named() -> str:
+    """Returns the URL of the server that the user's profile names, or else of one embedded in this process."""
     os.environ.setdefault("PREFECT_API_BLOCKS_REGISTER_ON_START", "false")  # a second, for forms that only the UI shows
     set_prefect_defaults()
     collect_rarely()
-    if not (named := imported_for_good("prefect.settings").get_current_settings().api.url):
-        imported_for_good("prefect.server.api.server")
-    return named
-
-
-def start_unless_named() -> str:
-    """Returns the URL of the server that the user's profile names, or else of one embedded in this process."""
-    return load_unless_named() or _serve(socket.create_server(("127.0.0.1", 0)), api_only=True)
+    if named := imported_for_good("prefect.settings").get_current_settings().api.url:
+        return named
+    imported_for_good("prefect.server.api.server")
+    return _serve(socket.create_server(("127.0.0.1", 0)), api_only=True)
 
 
 def start_with_ui(port: int) -> str:

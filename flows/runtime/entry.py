@@ -75,7 +75,7 @@ def recipe_flow(
                     check_spares_schedule(run, recipe, lambda each: placed_by_slurm(resolve(_dated(each))))
                 bars = ProgressArtifacts(recipe.name, label or stage or work.__name__, recipe.store)
                 with _untagged(recipe), watched_by(bars):
-                    if not is_deployed() or _has_work(recipe, checked_stage, given.get("shards") or ()):
+                    if not run or _has_work(recipe, checked_stage, given.get("shards") or ()):
                         work(recipe=recipe, **given)
             except NothingNew as reason:
                 log.info("%s", reason)
@@ -116,7 +116,7 @@ def tags_of(recipe: Recipe) -> list[str]:
 @contextmanager
 def tagged(recipe: Recipe) -> Iterator[None]:
     """Give the flows that start within the block their tags, and the heartbeats that a run so tagged must send."""
-    deployed = [DEPLOYED_TAG] if is_deployed() else []
+    deployed = [DEPLOYED_TAG] if deployed_run() else []
     heartbeats: Any = {"flows.heartbeat_frequency": HEARTBEAT_SECONDS}
     with tags(*tags_of(recipe), *deployed), temporary_settings(heartbeats):
         yield
@@ -137,13 +137,9 @@ def _can_report() -> bool:
 
 
 def deployed_run() -> FlowRun | None:
+    """Returns the flow's run if a deployment started it, and so no command or parent has checked the recipe here."""
     run = context.flow_run if (context := FlowRunContext.get()) else None
     return run if run and run.deployment_id else None
-
-
-def is_deployed() -> bool:
-    """Whether a deployment started this flow, and no command or parent has checked the recipe here."""
-    return deployed_run() is not None
 
 
 def log_warning(warning: str) -> None:

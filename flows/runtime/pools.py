@@ -25,7 +25,6 @@ from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG, run_name_of, tags_of
 from tokenloom.flows.runtime.outages import server_health
-from tokenloom.storage.retry import with_retries
 from tokenloom.tasks.common.tasks import DEPLOYED_TAG, is_server_outage
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import REGISTRY
@@ -77,17 +76,15 @@ def run_deployed(deployment: str, stage: Stage) -> None:
 
 def _wait_for_end(client: SyncPrefectClient, id: UUID) -> tuple[FlowRun, State]:
     while True:
-        run = with_retries(lambda: client.read_flow_run(id), _wait_out_outage)
-        if run.state and run.state.is_final():
-            return run, run.state
+        try:
+            run = client.read_flow_run(id)
+            if run.state and run.state.is_final():
+                return run, run.state
+        except Exception as error:
+            if not is_server_outage(error):
+                raise
+            server_health().wait()
         time.sleep(_POLL_SECONDS)
-
-
-def _wait_out_outage(error: Exception) -> None:
-    if not is_server_outage(error):
-        raise error
-    server_health().wait()
-    time.sleep(_POLL_SECONDS)
 
 
 def watch_heartbeats() -> None:

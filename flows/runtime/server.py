@@ -44,34 +44,15 @@ def set_prefect_defaults() -> None:
     warnings.filterwarnings("ignore", "Failed to create the Prefect home")  # `writable_home` tells, if that matters
 
 
-_loading: list[WorkerGroup] = []
-
-
-@contextmanager
-def server_loading() -> Iterator[None]:
-    """Has an embedded server's process import its code, for a `prefect_api` within the block to take over.
-
-    Those imports are the longest part of a command's start, so it does this before it knows whether it has work.
-    """
-    with ExitStack() as held:
-        if not os.environ.get("PREFECT_API_URL"):
-            background = held.enter_context(ThreadPoolExecutor(1))
-            _loading.append(server := held.enter_context(WorkerGroup("embedded Prefect server", _EMBEDDED)))
-            held.callback(_loading.clear)
-            background.submit(server.call, "load_unless_named")
-        yield
-
-
 @contextmanager
 def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Provides an API for one command. `meanwhile` is called while a server starts, and so must not need it."""
-    set_prefect_defaults()
     with ExitStack() as held:
         starting = None
         if not os.environ.get("PREFECT_API_URL"):  # a profile may yet name a server, but finding out takes a second
             background = held.enter_context(ThreadPoolExecutor(1))
-            server = _loading.pop() if _loading else WorkerGroup("embedded Prefect server", _EMBEDDED)
-            starting = background.submit(held.enter_context(server).call, "start_unless_named")
+            server = held.enter_context(WorkerGroup("embedded Prefect server", _EMBEDDED))
+            starting = background.submit(server.call, "start_unless_named")
         from prefect.events.worker import EventsWorker
         from prefect.logging.handlers import APILogWorker
         from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -110,7 +91,6 @@ def long_lived_api(port: int) -> Iterator[None]:
 
 def show_ui(port: int) -> None:
     """Serves the UI on the embedded server's history until Ctrl-C, or says where the UI of the user's server is."""
-    set_prefect_defaults()
     from prefect.settings import get_current_settings
 
     if (settings := get_current_settings()).api.url:

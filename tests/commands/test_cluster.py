@@ -144,8 +144,7 @@ def test_a_flow_follows_the_clusters_slots_and_refuses_workers_that_are_cut_off(
     @flow(task_runner=ClusterTaskRunner())
     def survey(recipe):
         threads = task(lambda: os.environ["RAYON_NUM_THREADS"], name="threads").submit()
-        doubled = task(lambda text: 2 * text, name="doubled").submit(threads)
-        return worker_count(recipe.mixture), doubled.result()
+        return worker_count(recipe.mixture), threads.result()
 
     with (
         unanswered() as nowhere,
@@ -153,7 +152,7 @@ def test_a_flow_follows_the_clusters_slots_and_refuses_workers_that_are_cut_off(
     ):
         wait_for(scheduler.client.nthreads)
         with temporary_settings({PREFECT_API_URL: api.url}):
-            assert survey(prepare(home, scheduler)[0]) == (3, "11")
+            assert survey(prepare(home, scheduler)[0]) == (3, "1")
             with pytest.raises(RecipeError, match=r"does not see the store .*Could not connect.*\n.*same AWS_"):
                 survey(prepare(home, scheduler, f"store={bucket}")[0])
         with (

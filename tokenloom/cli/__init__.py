@@ -10,6 +10,7 @@ import typer
 
 from tokenloom.cli import audit, compare, export, look, models, operate, setup, trace, train
 from tokenloom.configs.errors import TokenloomError
+from tokenloom.flows.runtime.server import set_prefect_defaults
 from tokenloom.tasks.common.resources import collect_rarely
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ for subject in (setup, train, look, audit, compare, trace, models, export, opera
 
 def main() -> None:
     collect_rarely()
+    set_prefect_defaults()  # before any command imports Prefect
     logging.raiseExceptions = False  # or Prefect complains of each log line that an absent server misses
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -135,20 +135,17 @@ def hub(recipe: Recipe | None) -> Finding:
     sets = {key: each for key, each in datasets_of(recipe).items() if each.hub and not (each.reader or each.backend)}
     if not (models := hub_models_of(recipe)) and not sets:
         return Finding("unused", "Nothing comes from the Hub, so it was not asked.")
+    from tokenloom.tasks.data.listed import HubReader
+
     names = []
     for key, each in sets.items():
         with error_context(key):
-            names.append(check_set(each, "test" if key.startswith("evaluate.") else "train"))
+            listed = HubReader(each, "test" if key.startswith("evaluate.") else "train").files()
+        names.append(f"{each.hub} (files: {len(listed):,})")
     for key, (name, revision) in models.items():
         with error_context(key):
             names.append(check_model(name, revision))
     return Finding("ok", f"Found {', '.join(dict.fromkeys(names))}.")
-
-
-def check_set(block: DatasetBlock, split: str) -> str:
-    from tokenloom.tasks.data.listed import HubReader
-
-    return f"{block.hub} (files: {len(HubReader(block, split).files()):,})"
 
 
 def check_model(name: str, revision: str | None) -> str:
@@ -222,11 +219,10 @@ def sandbox(recipe: Recipe | None) -> Finding:
 
 
 def prefect(recipe: Recipe | None) -> Finding:
-    from tokenloom.flows.runtime.server import bypass_proxy, named_api, set_prefect_defaults, writable_home
-
-    set_prefect_defaults()
     from prefect import get_client
     from prefect.settings import PREFECT_API_REQUEST_TIMEOUT, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    from tokenloom.flows.runtime.server import bypass_proxy, named_api, writable_home
 
     with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_API_REQUEST_TIMEOUT: 5}), named_api() as url:
         if url:
@@ -254,12 +250,10 @@ def cluster(recipe: Recipe | None) -> Finding:
 
 
 def extras(recipe: Recipe | None) -> Finding:
-    modules = {}
-    if any(blocks_of(VisionBlock, recipe)):
-        modules["vision"] = ["PIL"]
+    modules = {"vision": "PIL"} if any(blocks_of(VisionBlock, recipe)) else {}
     if any(getattr(block, "wandb", None) for _, block in blocks_of(Block, recipe)):
-        modules["wandb"] = ["wandb"]
-    if absent := ",".join(extra for extra, names in modules.items() if not all(map(find_spec, names))):
+        modules["wandb"] = "wandb"
+    if absent := ",".join(extra for extra, module in modules.items() if not find_spec(module)):
         raise RecipeError(f"The recipe needs packages that are not installed. In a clone: pip install '.[{absent}]'")
     return Finding("ok", f"Installed: {', '.join(modules)}.") if modules else Finding("unused", "None is needed.")
 

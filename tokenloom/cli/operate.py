@@ -31,13 +31,9 @@ def serve(
     port: Port = 4200,
 ) -> None:
     """Run the recipe's flows as deployments on this machine, on a schedule or from the UI."""
-    from tokenloom.flows.runtime.server import set_prefect_defaults
-
-    loaded = load(recipe, overrides, undated=True)
-    set_prefect_defaults()  # before Prefect is imported
     from tokenloom.flows import deployments
 
-    deployments.serve(loaded, deployments.Timing(cron, timezone), notify, port)
+    deployments.serve(load(recipe, overrides, undated=True), deployments.Timing(cron, timezone), notify, port)
 
 
 @command()
@@ -57,16 +53,12 @@ def deploy(
     notify: Notify = None,
 ) -> None:
     """Put the recipe's flows on work pools."""
-    from tokenloom.flows.runtime.server import set_prefect_defaults
-
-    loaded = load(recipe, overrides, undated=True)
-    set_prefect_defaults()  # before Prefect is imported
     from tokenloom.flows import deployments
     from tokenloom.flows.runtime.containers import Jobs
 
     cpu = Jobs("cpu", cpu_pool, cpu_image, None, secret, cpu_variable or ())
     gpu = Jobs("gpu", gpu_pool, gpu_image, gpus, secret, gpu_variable or ())
-    deployments.deploy(loaded, deployments.Timing(cron, timezone), notify, deployments.Pools(cpu, gpu))
+    deployments.deploy(load(recipe, overrides, undated=True), deployments.Timing(cron, timezone), notify, cpu, gpu)
 
 
 @command()

@@ -67,8 +67,6 @@ for _stage, _entry in REGISTRY.items():
 def _run(
     recipe: str, overrides: list[str] | None, stage: str | None, restart: str | None = None, shards: Sequence[int] = ()
 ) -> None:
-    from tokenloom.flows.runtime.server import server_loading
-
     arguments = as_typed(recipe, overrides)
 
     def again(stage: str | None = stage, shards: Sequence[int] = shards) -> str:
@@ -76,7 +74,7 @@ def _run(
         return f"{program()} {REGISTRY[stage].command if stage else 'run'} {arguments}{named}"
 
     try:
-        with _explaining_stops(again), server_loading():
+        with _explaining_stops(again):
             from tokenloom import pipeline
             from tokenloom.tasks.stages.latest import settings_naming
             from tokenloom.tasks.stages.resolve import resolve
