@@ -1,14 +1,14 @@
 """Runs side by side: the settings that differ, the scores, their mean and spread over seeds, and the curves.
 
-Runs that differ only in `seed`, `mixture.seed` and names form a *group*, which has one letter in tables and charts and
-one colour in pictures. `runs.py` reads the runs, and `comparison_report.py` shows the result.
+Runs that differ only in `seed`, `mixture.seed` and names form a *group*, which has one letter in tables and one colour
+in pictures. `runs.py` reads the runs, and `comparison_report.py` shows the result.
 """
 
 import statistics
 import string
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, Self
 
@@ -144,7 +144,7 @@ class Comparison:
         ]
 
     def group_of(self, run: StoredRun) -> Group:
-        return next(group for group in self.groups if any(each is run for each in group.runs))
+        return next(group for group in self.groups if run in group.runs)
 
     @property
     def has_seeds(self) -> bool:
@@ -201,19 +201,17 @@ class Comparison:
             if len(distinct) == 1 < len(having):
                 continue
             known = dict.fromkeys(name for run in distinct for name in run.stages[stage].curves)
-            for wanted in metrics:
-                for metric in known:
-                    if metric == wanted or (wanted.endswith("/") and metric.startswith(wanted)):
-                        found = ((run, run.stages[stage].curves.get(metric)) for run in distinct)
-                        lines = (Line(self.label(run), self.group_of(run), _thinned(on)) for run, on in found if on)
-                        charts.append(Chart(stage, metric, tuple(lines)))
+            for metric in (name for wanted in metrics for name in _matching(wanted, known)):
+                found = ((run, run.stages[stage].curves.get(metric)) for run in distinct)
+                lines = (Line(self.label(run), self.group_of(run), _thinned(on)) for run, on in found if on)
+                charts.append(Chart(stage, metric, tuple(lines)))
         return charts
 
     def check_metrics(self, metrics: Sequence[str]) -> None:
         """Raises for a metric that no run has."""
         known = sorted({name for run in self.runs for stage in run.stages.values() for name in stage.curves})
         for wanted in metrics:
-            if not any(name == wanted or (wanted.endswith("/") and name.startswith(wanted)) for name in known):
+            if not _matching(wanted, known):
                 remedy = f"Give --curve one of {', '.join(known)}." if known else "They have no curves yet."
                 raise RecipeError(f"None of the runs has the metric {wanted}. {remedy}")
 
@@ -228,7 +226,7 @@ class Comparison:
     def _set_warnings(self) -> list[str]:
         found, evaluated = [], [run for run in self.runs if run.evaluation]
         for key in dict.fromkeys(key for run in evaluated for key in run.inputs.get("evaluate", ())):
-            if key.startswith("evaluate.sets.") and (sides := self._sides(evaluated, _problems_of(key))):
+            if key.startswith("evaluate.sets.") and (sides := self._sides(evaluated, partial(_problems_of, key))):
                 found.append(f"The scores on {key.split('.', 2)[2]} are of different problems or limits ({sides}).")
         return found
 
@@ -265,7 +263,7 @@ class Comparison:
                 yield f"The held-out scores of {stage} are not comparable, since its held-out data differ ({sides})."
             return
         for source in dict.fromkeys(name for run in having if run.manifest for name in run.manifest.sources):
-            if sides := self._sides(having, _validation_of(source)):
+            if sides := self._sides(having, partial(_validation_of, source)):
                 yield (
                     f"The held-out rows of {source} differ ({sides}), so its held-out loss is not comparable, nor are "
                     f"its bits per byte{' unless the documents are the same' if tokenizers else ''}. "
@@ -282,12 +280,11 @@ class Comparison:
 
     def _named(self, runs: Sequence[StoredRun]) -> str:
         """Names runs briefly: a whole group by its letter."""
-        chosen = {id(run) for run in runs}
-        if len(chosen) == len(self.runs) > 1:
+        if len(set(runs)) == len(self.runs) > 1:
             return "All runs"
         names: list[str] = []
         for group in self.groups:
-            members = [run for run in group.runs if id(run) in chosen]
+            members = [run for run in group.runs if run in runs]
             names += [group.mark] if len(members) == len(group.runs) else map(self.label, members)
         return ", ".join(names)
 
@@ -295,6 +292,10 @@ class Comparison:
 def common_start(texts: Sequence[str]) -> str:
     alike = takewhile(lambda chars: len(set(chars)) == 1, zip(*texts, strict=False))
     return "".join(chars[0] for chars in alike)
+
+
+def _matching(wanted: str, metrics: Iterable[str]) -> list[str]:
+    return [name for name in metrics if name == wanted or (wanted.endswith("/") and name.startswith(wanted))]
 
 
 def _grouped(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
@@ -338,21 +339,15 @@ def _pattern(names: Sequence[str]) -> str:
     return f"{start}*{common_start([name[len(start) :][::-1] for name in names])[::-1]}"
 
 
-def _validation_of(source: str) -> Callable[[StoredRun], Hashable]:
-    def kind(run: StoredRun) -> Hashable:
-        if run.manifest and source in run.manifest.sources:
-            return run.manifest.sources[source].validation.sha256, run.manifest.seq_len
-        return None
-
-    return kind
+def _validation_of(source: str, run: StoredRun) -> Hashable:
+    if run.manifest and source in run.manifest.sources:
+        return run.manifest.sources[source].validation.sha256, run.manifest.seq_len
+    return None
 
 
-def _problems_of(key: str) -> Callable[[StoredRun], Hashable]:
-    def kind(run: StoredRun) -> Hashable:
-        given = run.inputs.get("evaluate", {}).get(key)
-        return (given.digest, run.settings["evaluate"].get("evaluate.max_problems")) if given else None
-
-    return kind
+def _problems_of(key: str, run: StoredRun) -> Hashable:
+    given = run.inputs.get("evaluate", {}).get(key)
+    return (given.digest, run.settings["evaluate"].get("evaluate.max_problems")) if given else None
 
 
 def _held_out_settings(run: StoredRun, stage: str) -> str:

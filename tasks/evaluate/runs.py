@@ -94,7 +94,7 @@ class ScoredStage:
     scores: dict[str, Score]
 
 
-@dataclass
+@dataclass(eq=False)
 class StoredRun:
     """Building it reads the run from its store. `settings` and `inputs` are by stage, and then by recipe key."""
 
@@ -242,8 +242,6 @@ class StoredRun:
         self.problems.append(f"{stage} failed{progress}: {cause}" if failure else f"{stage} is unfinished{progress}.")
 
 
-def run_names(store: Store) -> list[str]:
-    """Lists the runs in a store."""
-    with store.explain_errors("read"), suppress(FileNotFoundError):
-        return sorted(posixpath.basename(path.rstrip("/")) for path in store.fs.ls(store.path("runs"), detail=False))
-    return []
+def stored_runs(store: str) -> list[RunName]:
+    with Store(store).explain_errors("read"):
+        return [RunName(store, name) for name in Store(store).folders("runs")]

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -17,7 +18,7 @@ from tokenloom.storage.runs import Measurement, Metrics, RunFolder, TrainState, 
 from tokenloom.storage.stages import Binding, Input
 from tokenloom.storage.store import Store
 from tokenloom.tasks.evaluate.comparison import Comparison
-from tokenloom.tasks.evaluate.comparison_report import MAIN_CURVES, comparison_lines, comparison_page
+from tokenloom.tasks.evaluate.comparison_report import comparison_lines, comparison_page
 from tokenloom.tasks.evaluate.runs import RunName
 from tokenloom.tasks.stages.registry import stage_of
 
@@ -51,7 +52,7 @@ def compare(store, *names):
 
 
 def shown(comparison, width=120):
-    return "\n".join(comparison_lines(comparison, MAIN_CURVES, width))
+    return "\n".join(comparison_lines(comparison, width))
 
 
 @pytest.fixture
@@ -71,11 +72,12 @@ def test_twelve_runs_fit_the_terminal_and_are_summed_up_over_their_seeds(local, 
     assert comparison.settings == {"pretrain.warmup": [n // 3 / 10 for n in range(12)], "seed": [0, 1, 2] * 4}
     text = shown(comparison, width)
     assert max(map(len, text.splitlines())) <= width
-    assert re.search(r"D filter3-seed-2 .*25.0% \(10.0% to 40.0%\) +4.2000", text)
+    assert re.search(r"D filter3-seed-2 .*25.0% \(10.0% to 40.0%\)", text)
+    assert re.search(r"D filter3-seed-2 .* 4.2000", text)
     assert re.search(r"B filter1-seed-\* .* 2.1000 ± 0.1000", text)
     assert text.count("It may have seen them.") == 1 and not comparison.warnings()
-    chart = [line.partition("|")[2] for line in text.splitlines() if " |" in line]
-    assert "".join(dict.fromkeys(line[-1] for line in chart if len(line) == max(map(len, chart)))) == "DCBA"
+    (chart,) = comparison.charts(["loss"])
+    assert [line.group.mark for line in sorted(chart.lines, key=lambda line: line.points[-1])] == [*"AAABBBCCCDDD"]
 
 
 def test_the_best_run_is_named_by_held_out_data_and_a_lead_within_the_seeds_spread_is_said_to_be(local):
@@ -131,7 +133,7 @@ def test_inputs_differ_by_their_content_and_functions_also_by_their_names(local)
     assert changed.warnings() == [
         "The held-out scores of rl are not comparable, since its held-out data differ (A | B)."
     ]
-    assert "50.0% (25.0% to 75.0%)" in shown(changed) and "rl: reward" in shown(changed)
+    assert "50.0% (25.0% to 75.0%)" in shown(changed) and [each.stage for each in changed.charts(["reward"])] == ["rl"]
 
 
 def test_other_tokenizers_and_other_problems_are_warned_of(local):
@@ -197,6 +199,7 @@ def test_users_text_stays_text_in_the_page_and_the_terminal(local):
 
 def test_the_command_takes_recipes_or_the_names_of_runs_and_explains_mistakes(tmp_path, local, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     stage_of(recipe := project(tmp_path), "pretrain").bind()
     (tmp_path / "other.yaml").write_text("extends: recipe.yaml\nname: other")
     for seed in (0, 1):
@@ -218,6 +221,9 @@ def test_the_command_takes_recipes_or_the_names_of_runs_and_explains_mistakes(tm
         "count": 2,
     }
     assert found["curves"][0]["runs"]["day-1"][0] == [100, 3]
+    pictures = [re.search("Curves: (.*)", run("--run", "day-*", *more))[1] for more in ([], ["--curve", "tokens"])]
+    losses, tokens = (Path(each).read_bytes() for each in pictures)
+    assert losses.startswith(b"\x89PNG") and tokens != losses
     output = run("other.yaml", "--set", "seed=5")
     assert (
         f"other: {recipe.store} holds nothing" in " ".join(output.split()) and "other settings for pretrain" in output

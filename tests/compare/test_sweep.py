@@ -142,4 +142,4 @@ def test_a_sweep_shares_work_outlives_a_failure_resumes_and_publishes_its_compar
     artifacts = {
         each["type"]: each["data"] for each in api._all("artifacts", flow_runs={"id": {"any_": [flow_run["id"]]}})
     }
-    assert base64.b64decode(artifacts["image"].partition(",")[2]).startswith(b"\x89PNG") and "pretrain: loss" in output
+    assert base64.b64decode(artifacts["image"].partition(",")[2]).startswith(b"\x89PNG") and "Curves: " in output

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated
@@ -31,20 +32,22 @@ def compare(
         list[str] | None,
         typer.Option(metavar="NAME", help="Compare this run of the recipes' stores instead. It may be a glob."),
     ] = None,
-    curve: Annotated[list[str] | None, typer.Option(metavar="METRIC", help="Chart this instead of the loss.")] = None,
+    curve: Annotated[list[str] | None, typer.Option(metavar="METRIC", help="Draw only this metric.")] = None,
     no_artifact: Annotated[bool, typer.Option("--no-artifact", help="Publish nothing in Prefect.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show runs side by side: the settings that differ, the scores, and overlaid curves."""
     from tokenloom import pipeline
     from tokenloom.tasks.evaluate.comparison import Comparison
+    from tokenloom.tasks.evaluate.runs import stored_runs
 
     loaded = [load(recipe, overrides) for recipe in recipes]
     stores = list(dict.fromkeys(each.store for each in loaded))
-    comparison = Comparison.of(_named_runs(stores, run) if run else map(_run_of, loaded))
+    stored = [each for store in stores for each in stored_runs(store)]
+    comparison = Comparison.of(_named_runs(stored, run, stores) if run else map(_run_of, loaded))
     if not comparison.runs:
-        names = ", ".join(each.name for each in comparison.missing)
-        raise RecipeError(f"There is nothing of {printable(names)} to compare. Run that first, or {_choices(stores)}.")
+        names = printable(", ".join(each.name for each in comparison.missing))
+        raise RecipeError(f"There is nothing of {names} to compare. Run that first, or {_choices(stored, stores)}.")
     if not run and len(comparison.runs) + len(comparison.missing) < len(set(recipes)):
         raise RecipeError(
             "Some of the recipes have the same `name` and `store`, and so are one run. Give each its own."
@@ -89,13 +92,16 @@ def sweep(
 
 
 def _show(comparison: "Comparison", curves: Sequence[str] | None, as_json: bool) -> None:
-    from tokenloom.tasks.evaluate.comparison_report import ALL_CURVES, MAIN_CURVES, comparison_data, comparison_lines
+    from tokenloom.tasks.evaluate.comparison_report import CURVES, comparison_data, comparison_lines, comparison_picture
 
     if as_json:
-        print(json.dumps(comparison_data(comparison, curves or ALL_CURVES), indent=2), flush=True)
-    else:
-        width = max(60, shutil.get_terminal_size((120, 24)).columns)
-        print(*comparison_lines(comparison, curves or MAIN_CURVES, width), sep="\n", flush=True)
+        print(json.dumps(comparison_data(comparison, curves or CURVES), indent=2), flush=True)
+        return
+    print(*comparison_lines(comparison, max(60, shutil.get_terminal_size((120, 24)).columns)), sep="\n", flush=True)
+    if picture := comparison_picture(comparison, curves or CURVES):
+        with tempfile.NamedTemporaryFile(prefix="tokenloom-curves-", suffix=".png", delete=False) as file:
+            file.write(picture)
+        print(f"Curves: {file.name}", flush=True)
 
 
 def _run_of(recipe: "Recipe") -> "RunName":
@@ -112,22 +118,16 @@ def _run_of(recipe: "Recipe") -> "RunName":
     return RunName(recipe.store, recipe.name, recipe.mixture_name, recipe.stages, tuple(changed), recipe)
 
 
-def _named_runs(stores: Sequence[str], patterns: Sequence[str]) -> Iterator["RunName"]:
-    from tokenloom.storage.store import Store
-    from tokenloom.tasks.evaluate.runs import RunName, run_names
-
-    stored = [RunName(store, name) for store in stores for name in run_names(Store(store))]
+def _named_runs(stored: Sequence["RunName"], patterns: Sequence[str], stores: Sequence[str]) -> Iterator["RunName"]:
     for pattern in patterns:
         if not (found := [each for each in stored if fnmatchcase(each.name, pattern)]):
-            raise RecipeError(f"No run matches --run {printable(pattern)}. Run it first, or {_choices(stores)}.")
+            choices = _choices(stored, stores)
+            raise RecipeError(f"No run matches --run {printable(pattern)}. Run it first, or {choices}.")
         yield from found
 
 
-def _choices(stores: Sequence[str]) -> str:
-    from tokenloom.storage.store import Store
-    from tokenloom.tasks.evaluate.runs import run_names
-
-    if not (names := [name for store in stores for name in run_names(Store(store))]):
+def _choices(stored: Sequence["RunName"], stores: Sequence[str]) -> str:
+    if not (names := [each.name for each in stored]):
         return f"correct `store`: there are no runs in {', '.join(stores)}"
     more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return printable(f"give --run one of {', '.join(names[:_NAMES_SHOWN])}{more}")
