@@ -3,13 +3,8 @@
 import fcntl
 import os
 import socket
-import sqlite3
 import threading
 import time
-from contextlib import closing, suppress
-from contextvars import copy_context
-from pathlib import Path
-from typing import Any
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.flows.runtime.secret import claim_port
@@ -44,23 +39,21 @@ def _serve(listener: socket.socket, api_only: bool) -> str:
     import uvicorn
     from prefect.context import refresh_global_settings_context
     from prefect.server.api.server import create_app
-    from prefect.settings import get_current_settings, temporary_settings
+    from prefect.settings import get_current_settings
 
     home, port = writable_home(), listener.getsockname()[1]
     origin = f"http://127.0.0.1:{port}"
-    with open(home / HOME_LOCK, "a+") as lock:
+    with open(home / HOME_LOCK, "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # two first starts would both create the tables
-        lock.seek(0)
         os.environ.update(
             PREFECT_SERVER_API_AUTH_STRING=claim_port(get_current_settings(), port),
             PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS=origin,
             PREFECT_UI_URL=origin,
         )
         refresh_global_settings_context()  # for every thread, since a websocket looks the secret up anew
-        with temporary_settings(_needless_work(home, migrated=lock.read()) if api_only else {}):
-            app = create_app(ephemeral=api_only, final=True)
-            server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
-            thread = threading.Thread(target=copy_context().run, args=[server.run, [listener]], daemon=True)
+        app = create_app(ephemeral=api_only, final=True)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         while not server.started:
             if not thread.is_alive():
@@ -69,29 +62,4 @@ def _serve(listener: socket.socket, api_only: bool) -> str:
                     "Set PREFECT_HOME to an empty folder, or PREFECT_API_URL to a server of your own."
                 )
             time.sleep(0.02)
-        lock.truncate(0)
-        lock.write(_database_state(home)[0] or "")
     return f"{origin}/api"
-
-
-def _needless_work(home: Path, migrated: str) -> dict[Any, bool]:
-    """Returns settings that turn off what this database does not need. Together they are a fifth of the start."""
-    version, has_automations = _database_state(home)
-    is_needed = {
-        "server.database.migrate_on_start": version != migrated,
-        "server.services.triggers.enabled": has_automations,
-    }
-    return {setting: False for setting, needed in is_needed.items() if not needed}
-
-
-def _database_state(home: Path) -> tuple[str | None, bool]:
-    """Returns Prefect's version with that of its database's schema, if known, and whether there may be automations."""
-    import prefect
-    from prefect.settings import get_current_settings
-
-    path, url = home / "prefect.db", get_current_settings().server.database.connection_url
-    if path.exists() and url and url.get_secret_value() == f"sqlite+aiosqlite:///{path}":
-        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:
-            schema = database.execute("SELECT version_num FROM alembic_version").fetchall()
-            return f"{prefect.__version__} {schema}", bool(database.execute("SELECT 1 FROM automation").fetchone())
-    return None, True

@@ -1,4 +1,4 @@
-"""The embedded server skips work that its database does not need, and no other."""
+"""The embedded server goes on with the history that it finds."""
 
 import os
 import sqlite3
