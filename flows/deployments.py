@@ -91,7 +91,7 @@ def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None
     try:
         preflight(resolve(dated(recipe, datetime.now(ZoneInfo(timing.timezone)))), recipe.stages)
     except ChangedError as error:  # a custom run can mend that, and the next date has another name
-        console.print(f"Warning: {in_form_terms(str(error))}", soft_wrap=True)
+        console.print(f"Warning: {in_form_terms(str(error))}")
     os.environ.update(timing.environment)
     with long_lived_api(port):
         block = notification_block(notify) if notify else None

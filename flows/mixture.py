@@ -59,7 +59,7 @@ def repair(shards: list[int] | None = None, *, recipe: Recipe) -> None:  # so th
         damage = {number: cause for check, number in checks.items() if (cause := check.result())}
         for line in damage.values() or ["All shards are sound."]:
             log.info("%s", line)
-            console.print(line, soft_wrap=True)
+            console.print(line)
         shards = list(damage)
     if shards:
         _build(recipe, shards)
@@ -100,7 +100,7 @@ def _build(recipe: Recipe, shards: Sequence[int] | None) -> None:
 def _fit(folder: MixtureFolder, mixture: MixtureBlock) -> None:
     """Makes the tokenizer and the sources' classifiers, unless this mixture or an earlier one has them."""
     for line in adopt_fitted(folder, mixture):
-        console.print(line, soft_wrap=True)
+        console.print(line)
     sources = sources_of(mixture)
     if not folder.store.exists(folder.tokenizer_key):
         if mixture.tokenizer.load:  # the early checks have loaded it in this process

@@ -30,7 +30,7 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
         with _on_prefect(recipe, pending, rebuilds=bool(shards)):
             if restart:
                 for location in stage_of(recipe, restart).restart():
-                    console.print(f"Set aside: {location}", soft_wrap=True)
+                    console.print(f"Set aside: {location}")
             if shards:
                 flow_of("mixture")(recipe, list(shards))
             elif stage:
@@ -61,11 +61,11 @@ def sweep(variants: Sequence[Variant]) -> tuple[Comparison, dict[str, str]]:
     failures = {}
     with _server([stage for variant in variants for stage in variant.stages if not stage.is_done()]):
         for number, variant in enumerate(variants, 1):
-            console.print(printable(f"Variant {number} of {len(variants)}: {variant}"), soft_wrap=True)
+            console.print(printable(f"Variant {number} of {len(variants)}: {variant}"))
             for stage in variant.stages:
                 if failure := failed_stages.get(stage.folder.location) or _attempt(stage):
                     failures[variant.name] = failed_stages[stage.folder.location] = failure
-                    console.print(printable(f"{variant.name}: {failure}", keep="\n"), soft_wrap=True)
+                    console.print(printable(f"{variant.name}: {failure}", keep="\n"))
                     break
         comparison = Comparison.of([variant.run for variant in variants])
         _publish(comparison)
@@ -103,9 +103,9 @@ def _publish(comparison: Comparison) -> None:
         with tolerate_outages():
             name = publish_comparison(comparison)
     except ServerAway as away:
-        console.print(f"Warning: the comparison is not in Prefect. {away}", soft_wrap=True)
+        console.print(f"Warning: the comparison is not in Prefect. {away}")
     else:
-        console.print(f"The comparison is in Prefect's UI, as artifacts of the flow run {name}.", soft_wrap=True)
+        console.print(f"The comparison is in Prefect's UI, as artifacts of the flow run {name}.")
 
 
 @contextmanager
@@ -159,4 +159,4 @@ def _flows(recipe: Recipe, pending: Sequence[Stage], rebuilds: bool) -> Iterator
     except ServerAway as away:
         if rebuilds or not all(stage.is_done() for stage in pending):
             raise
-        console.print(f"Warning: {away}", soft_wrap=True)
+        console.print(f"Warning: {away}")

@@ -84,7 +84,7 @@ class Jobs:
         remedy = f"Build one from Tokenloom's Dockerfile, and deploy again with --{self.kind}-image."
         if not (image := variables.get("image")):
             warning = f"Warning: no image is named for the pool {self.pool}, and Prefect's own has no Tokenloom."
-            console.print(f"{warning} {remedy}", soft_wrap=True)
+            console.print(f"{warning} {remedy}")
         if variables.get("command"):  # which may find Tokenloom in a way of its own
             return []
         message = f"The image {f'{image} ' if image else ''}of the pool {self.pool} has no Tokenloom. {remedy}"

@@ -264,7 +264,7 @@ class Dispatcher:
                 if self._given_up:
                     return
                 for address in before.keys() - self._workers.keys():
-                    console.print(f"The worker at {address} is gone. Its tasks go to the others.", soft_wrap=True)
+                    console.print(f"The worker at {address} is gone. Its tasks go to the others.")
                 if self._workers:
                     last_had_workers = time.monotonic()
             if time.monotonic() - last_had_workers > self._patience + _WATCH_SECONDS:

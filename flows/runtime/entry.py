@@ -79,7 +79,7 @@ def recipe_flow(
                         work(recipe=recipe, **given)
             except NothingNew as reason:
                 log.info("%s", reason)
-                console.print(str(reason), soft_wrap=True)
+                console.print(str(reason))
             except Exception as error:
                 known = other_fault(error) if is_s3_error(error) else error
                 reachable = _can_report()

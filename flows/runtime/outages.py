@@ -101,10 +101,10 @@ class ServerHealth:
             if away and not self.was_away:
                 self._away_since = self._asked
                 cause = redacted(str(error)).partition("\n")[0]
-                console.print(f"{self._name} does not answer ({cause}). Work goes on without it.", soft_wrap=True)
+                console.print(f"{self._name} does not answer ({cause}). Work goes on without it.")
             elif self.was_away and not away:
                 self._away_since = None
-                console.print(f"{self._name} answers again.", soft_wrap=True)
+                console.print(f"{self._name} answers again.")
         return not away
 
     def wait(self) -> None:
@@ -120,8 +120,7 @@ class ServerHealth:
                 )
             if now - last_notice >= _NOTICE_SECONDS:
                 last_notice = now
-                notice = f"Finished work is stored. Waiting {patience - away:.0f} s more for the Prefect server."
-                console.print(notice, soft_wrap=True)
+                console.print(f"Finished work is stored. Waiting {patience - away:.0f} s more for the Prefect server.")
             time.sleep(_FRESH_SECONDS)
 
 

@@ -78,7 +78,7 @@ def slurm_client(block: SlurmBlock) -> Iterator[Client]:
 
 
 def _wait_in_queue(client: Client, jobs: list[str], logs: Path) -> None:
-    console.print(f"Waiting for the Slurm jobs {', '.join(jobs)}. Their output is in {logs}.", soft_wrap=True)
+    console.print(f"Waiting for the Slurm jobs {', '.join(jobs)}. Their output is in {logs}.")
     while True:
         with suppress(TimeoutError):
             client.wait_for_workers(1, timeout=_QUEUE_SECONDS)

@@ -62,8 +62,7 @@ class HubBackoff:
             self._wait_for_window(error.response.headers)
         elif self._delays_left:
             delay = self._delays_left.pop(0)
-            notice = f"The Hub failed on {self._subject} ({cause_of(error)}). Trying again in {delay:g} s."
-            console.print(notice, soft_wrap=True)
+            console.print(f"The Hub failed on {self._subject} ({cause_of(error)}). Trying again in {delay:g} s.")
             time.sleep(delay)
         elif host := _cdn_of(error):
             raise TransientError(
@@ -86,7 +85,7 @@ class HubBackoff:
                 f"The Hub's rate limit holds {self._subject} back for over {MAX_RATE_LIMIT_SECONDS // 60} minutes. "
                 "Set HF_TOKEN on every worker for a higher limit, or use fewer workers."
             ) from None
-        console.print(f"The Hub's rate limit is reached. Waiting {seconds} s for {self._subject}.", soft_wrap=True)
+        console.print(f"The Hub's rate limit is reached. Waiting {seconds} s for {self._subject}.")
         time.sleep(seconds)
 
 

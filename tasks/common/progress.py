@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 _LINE_SECONDS = 15
 
@@ -69,7 +69,7 @@ class Bar:
         self._printed = time.monotonic()
         self.report()
         if not console.is_terminal:
-            console.print(f"{self._label:<9} {self.text()}", soft_wrap=True)
+            console.print(f"{self._label:<9} {self.text()}")
 
 
 @contextmanager

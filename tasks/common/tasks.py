@@ -89,7 +89,7 @@ def _should_retry(_: Any, run: TaskRun, state: State[Any]) -> bool:
     if not isinstance(error, BaseException) or run.run_count > retries_for(error):
         return False
     cause = str(error).partition("\n")[0]
-    console.print(f"{run.name} failed on try {run.run_count}: {cause}", soft_wrap=True)
+    console.print(f"{run.name} failed on try {run.run_count}: {cause}")
     return True
 
 
@@ -240,7 +240,7 @@ def _send_request(key: str, request: _Request) -> bool:
     except Exception as error:
         if is_server_outage(error):
             return False
-        console.print(redacted(f"Warning: the artifact {key} could not be published: {error}"), soft_wrap=True)
+        console.print(redacted(f"Warning: the artifact {key} could not be published: {error}"))
     return True
 
 

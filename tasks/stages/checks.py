@@ -17,7 +17,7 @@ from tokenloom.tasks.train.start import start_of
 
 
 def _print_warning(warning: str) -> None:
-    console.print(f"Warning: {warning}", soft_wrap=True)
+    console.print(f"Warning: {warning}")
 
 
 def preflight(

@@ -250,7 +250,7 @@ class MixtureStage(Stage):
         remedy = "For that, use `tokenloom run` with --restart mixture."
         if is_repinned and self.folder.manifest():  # its settings would name a revision that it was not made from
             raise ChangedError(f"{fixed} Nothing was changed. {remedy}")
-        console.print(f"Warning: {fixed} {remedy}", soft_wrap=True)
+        console.print(f"Warning: {fixed} {remedy}")
 
     def verification(self, arguments: str) -> Iterator[Check]:
         folder = self.folder
