@@ -43,11 +43,8 @@ def generate_text(
     if stage in VISION_STAGES:
         model, prompt, image_embeddings = _with_images(folder, prompter, text, images, device)
     else:
-        model, prompt, image_embeddings = (
-            read_decoder(folder).place_for_sampling(device, sampling_precision("auto", device)),
-            tuple(prompter.encode(text).tolist()),
-            None,
-        )
+        model = read_decoder(folder).place_for_sampling(device, sampling_precision("auto", device))
+        prompt, image_embeddings = tuple(prompter.encode(text).tolist()), None
     if (room := model.config.context - len(prompt)) < 1:
         raise RecipeError(
             f"The prompt has {len(prompt):,} tokens, and the model's context {model.config.context:,}. Shorten it."

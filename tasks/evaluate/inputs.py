@@ -101,10 +101,8 @@ def _inputs(recipe: Recipe, grader: int) -> Iterator[tuple[str, str, Callable[[]
 
 def set_digest(recipe: Recipe, block: ProblemSetBlock, grader: int) -> str:
     """Returns the digest that an evaluation by that grader stores of a set."""
-    settings, content = (
-        {key: getattr(block, key) for key in _SET_KEYS},
-        None if block.hub else reader_of(block).digest(),
-    )
+    settings = {key: getattr(block, key) for key in _SET_KEYS}
+    content = None if block.hub else reader_of(block).digest()
     if grader == 1:
         return fingerprint([{key: value for key, value in settings.items() if value}, content])
     return fingerprint({"settings": settings, "content": content, "grading": grading_of(recipe)})

@@ -123,9 +123,8 @@ class ScoredModel(ExitStack):
         config, vocabulary = read_model_config(self.source), self.prompt_builder.vocabulary
         config = replace(config, vocab_size=max(config.vocab_size, vocabulary.special_tokens.end_of_text + 1))
         self.context = config.context
-        settings = self.source, config, vocabulary.definition, block.device, block.threads, block.precision
-        limits = block.micro_rows, block.memory_gb
-        self._worker = WorkerGroup("evaluation", "tokenloom.tasks.evaluate.worker:Worker", *settings, *limits)
+        arguments = self.source, config, vocabulary.definition, block
+        self._worker = WorkerGroup("evaluation", "tokenloom.tasks.evaluate.worker:Worker", *arguments)
         self.push(self._worker)
 
     def sample_and_grade(

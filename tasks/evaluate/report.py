@@ -65,14 +65,11 @@ def sample_warnings(name: str, result: Result) -> Iterator[str]:
 def describe_method(block: EvaluateBlock, sets: Mapping[str, ProblemSet], held_out: Mapping[str, Sequence[str]]) -> str:
     parts = []
     if sets:
+        parts.append(f"Problems: {', '.join(_describe_set(name, each) for name, each in sets.items())}.")
         temperature = block.sampling_temperature
         sampled = f"{block.samples:,} at temperature {temperature:g} and top-p {block.top_p:g}"
-        drawn = sampled if temperature else "1, greedy"
-        parts.append(f"Problems: {', '.join(_describe_set(name, each) for name, each in sets.items())}.")
-        how = f"Samples of each: {drawn}, of up to {block.max_new_tokens:,} tokens."
-        parts.append(how if block.samples else "No answers were sampled.")
-        if block.samples:
-            parts.append("Rates have 95% intervals.")
+        how = f"Samples of each: {sampled if temperature else '1, greedy'}, of up to {block.max_new_tokens:,} tokens."
+        parts.append(f"{how} Rates have 95% intervals." if block.samples else "No answers were sampled.")
     if held_out:
         sizes = (f"{len(''.join(texts).encode()):,} bytes of {name}" for name, texts in held_out.items())
         parts.append(f"Held-out text: {', '.join(sizes)}.")

@@ -43,9 +43,9 @@ class Session(ExitStack):
         self._inputs, self._sets = inputs_of(recipe), read_sets(self._block)
         self._measurements = self._plan(recipe)
         self._edition_1_digests = self._as_released(recipe) if self._block.edition == 1 else {}
-        self._stored = None
+        self._scored_before: tuple[ModelScores, ...] = ()
         with suppress(DamagedError):  # it is about to be replaced
-            self._stored = self.folder.evaluation()
+            self._scored_before = stored.models if (stored := self.folder.evaluation()) else ()
         self._caveats = cache(Caveats(recipe, self._sets).of)
         with ExitStack() as started:
             self._rewards = rewards = started.enter_context(Rewards(RewardBlock(), sandbox_of(recipe), chat=False))
@@ -122,9 +122,7 @@ class Session(ExitStack):
 
     def _earlier_samples(self, model: str, name: str) -> list[GradedSample]:
         """Returns those that these very weights gave. The stage's binding holds how they were drawn."""
-        same = (
-            [each for each in self._stored.models if each.digest == self.models[model].digest] if self._stored else []
-        )
+        same = [each for each in self._scored_before if each.digest == self.models[model].digest]
         folders = [*(each.results[name] for each in same if name in each.results), *self._folder_names(model, name)]
         return [each for folder in folders for each in self.folder.result_folder(folder).reusable_samples()]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import summed_loss
@@ -19,21 +20,11 @@ _LOSS_TOKENS = 512
 
 
 class Worker:
-    def __init__(
-        self,
-        source: ModelSource,
-        model_config: ModelConfig,
-        tokenizer: bytes,
-        name: str,
-        threads: int | None,
-        precision: str,
-        most: int | None,
-        memory_gb: float | None,
-    ) -> None:
-        device = choose_device(name, threads)
-        dtype = sampling_precision(precision, device)
-        self._model = read_decoder(source, model_config).place_for_sampling(device, dtype)
-        work, place = Decoding("evaluate", model_config, 1, 1, most), describe(device, dtype, memory_gb)
+    def __init__(self, source: ModelSource, config: ModelConfig, tokenizer: bytes, block: EvaluateBlock) -> None:
+        device = choose_device(block.device, block.threads)
+        dtype = sampling_precision(block.precision, device)
+        self._model = read_decoder(source, config).place_for_sampling(device, dtype)
+        work, place = Decoding("evaluate", config, 1, 1, block.micro_rows), describe(device, dtype, block.memory_gb)
         self._sampler = DecoderSampler(self._model, Vocabulary(tokenizer).decode, work=work, device=place)
 
     def enough_rows(self) -> int:

@@ -22,7 +22,10 @@ def with_latest(recipe: Recipe) -> Recipe:
         block = getattr(recipe, stage)
         if LATEST not in (block.start or ""):
             continue
-        start = _bound_start(recipe, stage) if run_folder(recipe, stage).binding() else _latest(recipe, stage)
+        if binding := run_folder(recipe, stage).binding():  # so a run that finishes in the meantime changes nothing
+            start = bound.location.removeprefix("runs/") if (bound := binding.inputs.get(f"{stage}.from")) else None
+        else:
+            start = _latest(recipe, stage)
         recipe = recipe.filled(**{stage: block.filled(start=start)})
         if not recipe.start_of(stage) and stage != "pretrain" and not recipe.model.load:
             raise RecipeError(
@@ -30,13 +33,6 @@ def with_latest(recipe: Recipe) -> Recipe:
                 "model to start from, with `pretrain` or `model.load`."
             )
     return recipe
-
-
-def _bound_start(recipe: Recipe, stage: str) -> str | None:
-    """Returns what the stage did start from, so that a run that finishes in the meantime changes nothing."""
-    binding = run_folder(recipe, stage).binding()
-    start = binding and binding.inputs.get(f"{stage}.from")
-    return start.location.removeprefix("runs/") if start else None
 
 
 def _latest(recipe: Recipe, stage: str) -> str | None:

@@ -192,18 +192,15 @@ class MixtureStage(Stage):
         elif self.block.tokenizer.load:
             load_tokenizer(self.block.tokenizer.load, self.block.edition)
         Decontaminator.of(self.block)
+        store = self.folder.store
         for name in self.block.sources:
             source = Source.of(self.block, name)
             with error_context(f"mixture.sources.{name}"):
-                self._check_store_is_apart(source.block.dataset)
+                if store.is_folder and (at := folder_that_reads(source.block.dataset.folders or (), store.path(""))):
+                    raise DataError(f"{at} holds the store, which would be read as data. Set `store` to another place.")
                 source.check_first_record()
                 if select := source.block.filters.select:
                     read_examples(examples_reader(select))
-
-    def _check_store_is_apart(self, dataset: DatasetBlock) -> None:
-        store = self.folder.store
-        if store.is_folder and (folder := folder_that_reads(dataset.folders or (), store.path(""))):
-            raise DataError(f"{folder} holds the store, which would be read as data. Set `store` to another place.")
 
     def check_shard_numbers(self, numbers: Sequence[int]) -> None:
         if not self.phases:
@@ -232,16 +229,14 @@ class MixtureStage(Stage):
         self.compare_binding(binding)
         listed = {name: DatasetFactory.reader(known[name]).open().files() for name in sources}
         with lock(folder.store, folder.folder):
-            if folder.plan():
-                for name, files in listed.items():
+            for name, files in listed.items():
+                if folder.plan():
                     listed[name] = relocated(lists.sources[name], files)
                     if set(listed[name]) != set(files):
                         self._refuse_or_say_not_taken_in(name, is_repinned)
-            else:
-                for name, files in listed.items():
-                    binding.inputs[f"mixture.sources.{name}.dataset"] = Input(
-                        known[name].dataset.location, _files_digest(files)
-                    )
+                else:
+                    location = known[name].dataset.location
+                    binding.inputs[f"mixture.sources.{name}.dataset"] = Input(location, _files_digest(files))
             write_record(folder.store, folder.file_lists_key, FileLists(lists.sources | listed))
             write_record(folder.store, folder.key("settings.json"), binding)
 
