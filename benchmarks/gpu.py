@@ -45,8 +45,8 @@ from tokenloom.tasks.train.engine import Engine, RunSize
 from tokenloom.tasks.train.optim import Optimizers
 
 REHEARSAL = "--rehearse" in sys.argv
-NANOCODER = ModelConfig(32768, 2048, 12, 768, 12, 12, 64, 2560)
-MINICODER = ModelConfig(32768, 2048, 24, 1280, 20, 20, 64, 3328)
+NANOCODER = ModelConfig(32768, 2048, 12, 768, 12, 12, 64, 2560, tie_embeddings=False, family="qwen3")
+MINICODER = ModelConfig(32768, 2048, 24, 1280, 20, 20, 64, 3328, tie_embeddings=False, family="qwen3")
 QWEN3 = ModelConfig(151936, 32768, 28, 1024, 16, 8, 128, 3072, family="qwen3")
 TINY = ModelConfig(1024, 32, 1, 64, 1, 1, 64, 64)
 CALL_SECONDS, LATEST_START = 570, 240
@@ -154,14 +154,12 @@ def training(config: ModelConfig, device: torch.device, rows: int, optimizer: st
 
 
 def peer(config: ModelConfig, device: torch.device) -> Results:
-    """`transformers`' compiled Llama under AdamW, on the same step."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    """`transformers`' compiled model under AdamW, on the same step."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.backends.cuda.enable_cudnn_sdp(True)  # as PyTorch comes
-    model, rows = (
-        LlamaForCausalLM(LlamaConfig(**json.loads(config.to_config(0, 0)), use_cache=False)).to(device),
-        2 if REHEARSAL else 256,
-    )
+    theirs = AutoConfig.for_model(**json.loads(config.to_config(0, 0)), use_cache=False)
+    model, rows = AutoModelForCausalLM.from_config(theirs).to(device), 2 if REHEARSAL else 256
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, fused=True)
     forward = torch.compile(model, disable=REHEARSAL)
     parts = torch.tensor(batch_of(config, rows, 0).ids[:, :-1], device=device).long().split(PEER_MICRO_ROWS)

@@ -1,4 +1,4 @@
-"""Compares pretraining on two CPU cores with `transformers`' Llama under `Trainer`: same shape, precision and rows.
+"""Compares pretraining on two CPU cores with `transformers`' model under `Trainer`: same shape, precision and rows.
 
 Each contender runs in a process of its own. Its rate is from the median step after the first two. Both use AdamW.
 `Trainer` is spared the masks between documents, which would only slow it. It runs as installed, and again with the
@@ -33,7 +33,7 @@ def tokenloom(recipe: Recipe) -> list[float]:
 
 
 def trainer(recipe: Recipe) -> list[float]:
-    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+    from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     job, block, ends = pretrain_job(recipe), recipe.pretrain, [time.perf_counter()]
     rows = np.concatenate([job.loader.batch(step).ids[:, :-1] for step in range(job.loader.steps)]).astype(np.int64)
@@ -55,7 +55,8 @@ def trainer(recipe: Recipe) -> list[float]:
         report_to="none",
         disable_tqdm=True,
     )
-    model = LlamaForCausalLM(LlamaConfig(**json.loads(job.setup.files["config.json"]), use_cache=False))
+    config = AutoConfig.for_model(**json.loads(job.setup.files["config.json"]), use_cache=False)
+    model = AutoModelForCausalLM.from_config(config)
     data = [{"input_ids": row, "labels": row} for row in rows]
     Trainer(model, arguments, train_dataset=data, callbacks=[Clock()]).train()
     return [end - start for start, end in itertools.pairwise(ends)]
@@ -86,7 +87,7 @@ def main() -> None:
         )
         for precision in options.precision:
             pretrain = {"batch_rows": rows, "micro_rows": 1, "stop_after_tokens": options.steps * rows * 2048}
-            pretrain |= {"precision": precision, "compile": options.compile, "device": "cpu"}
+            pretrain |= {"precision": precision, "compile": options.compile, "device": "cpu", "optimizer": "adamw"}
             settings = [f"name={precision}", "mixture.name=benchmark", f"model={json.dumps(model)}"]
             rates = {}
             for name, (_, env) in CONTENDERS.items():

@@ -14,7 +14,7 @@ from tokenloom.configs.blocks import Block, DatasetBlock, Operational, Resolved
 from tokenloom.configs.mixture import MixtureBlock, SourceBlock
 from tokenloom.configs.rl import RlBlock, SandboxBlock
 from tokenloom.configs.schema import Recipe
-from tokenloom.configs.training import SftBlock
+from tokenloom.configs.training import ModelBlock, SftBlock, SupervisedBlock
 
 Settings = Mapping[str, Any]
 B = TypeVar("B", bound=Block)
@@ -54,6 +54,10 @@ def _edition_1(block: Block) -> Iterator[tuple[str, Any]]:
         yield "decontaminate", False
     if isinstance(block, SftBlock | RlBlock):
         yield "secrets", False
+    if isinstance(block, ModelBlock):
+        yield "qk_norm", False
+    if isinstance(block, SupervisedBlock):
+        yield "embedding_scale", 1.0
     if isinstance(block, RlBlock):
         yield "check_references", False
     if isinstance(block, SandboxBlock):
@@ -74,9 +78,9 @@ def with_stored(recipe: Recipe, stage: str, stored: Settings, resolved: Mapping[
     return recipe.filled(**{stage: recipe.with_derived_defaults(stage)})
 
 
-def kept_values(recipe: Recipe, stage: str) -> list[str]:
-    """Returns a line for each unset key of a resolved recipe whose value is not today's default."""
-    kept, fresh = stage_settings(recipe, stage), stage_settings(with_stored(recipe, stage, {}, {}), stage)
+def kept_values(resolved: Recipe, anew: Recipe, stage: str) -> list[str]:
+    """Returns a line for each key that has another value in the resolved recipe than it would get today."""
+    kept, fresh = stage_settings(resolved, stage), stage_settings(anew, stage)
     keys = [key for key in kept | fresh if kept.get(key) != fresh.get(key) and not key.endswith(".split")]
     return [f"{key}: {_shown(kept.get(key))}, not {_shown(fresh.get(key))}" for key in keys]
 

@@ -28,10 +28,8 @@ mixture:
 # NanoCoder has 12 layers of width 768. To start from a trained model: {load: FOLDER_OR_HUB_ID}.
 model: {layers: 3, width: 128, heads: 4}
 
+# The batch, the learning rates and their schedule follow from the sizes above. `tokenloom plan` shows them.
 pretrain:
-  batch_rows: 8  # Rows in a step, over all GPUs. NanoCoder has 256.
-  learning_rate: 2e-3  # NanoCoder has 6e-4.
-  warmup: 10%
   checkpoint_every: 100
 
 # An absent stage is skipped. To add one, remove the `# ` before its lines.
@@ -41,7 +39,6 @@ pretrain:
 #   dataset: {files: "quickstart://chats.jsonl"}
 #   epochs: 3
 #   batch_rows: 8
-#   learning_rate: 2e-3  # 1e-4 suits a real model.
 
 ## Problems with tests or answers, in the layout of HumanEval, MBPP, APPS or GSM8K.
 # rl:

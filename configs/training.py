@@ -59,7 +59,9 @@ class ModelBlock(Block):
     """The default is 8/3 of `width`, rounded up to a multiple of 64."""
     rope_theta: Positive = 10_000.0
     """The base of the rotary positions."""
-    tie_embeddings: bool = True
+    qk_norm: bool = True
+    """Normalize queries and keys. The model is then a Qwen3 to other tools, and else a Llama."""
+    tie_embeddings: bool = False
     """Use the embedding as the output layer too."""
 
     @model_validator(mode="after")
@@ -86,8 +88,6 @@ class StageBlock(Block):
     edition: Edition = EDITION
     start: Annotated[StageOfRun | None, Operational] = Field(None, alias="from")
     """Another run's model to start from, as RUN/STAGE. In RUN, {latest} is the latest finished run's date."""
-    learning_rate: Positive
-    """At its peak."""
     grad_clip: Positive = 1.0
     """The largest gradient norm."""
     device: Annotated[Device, Operational] = "auto"
@@ -109,16 +109,20 @@ class StageBlock(Block):
 
 
 class SupervisedBlock(StageBlock):
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` updates the layers' matrices with Muon and the rest with AdamW, at one learning rate."""
+    optimizer: Literal["adamw", "muon"] | None = None
+    """`muon` updates the layers' matrices with Muon, and the rest with AdamW. It is the default for a new model."""
+    learning_rate: Positive | None = None
+    """The peak learning rate. The default follows from the model's width, and is lower for a trained model."""
+    embedding_scale: Positive | None = None
+    """The embeddings' learning rate, as a multiple of `learning_rate`. The default follows from the model."""
     warmup: Rate = 0.01
     """The share of steps over which the learning rate rises."""
     schedule: Literal["cosine", "wsd"] = "cosine"
     """After the warm-up: a cosine to a tenth, or a stable phase and then a linear decay to zero."""
-    decay: Rate = 0.2
+    decay: Rate = 0.7
     """The share of steps in the decay of `wsd`."""
     weight_decay: Rate = 0.1
-    """Of the matrices. Norms and biases have none."""
+    """The weight decay of the matrices. Norms and biases have none."""
     checkpoint_every: Annotated[Count, Operational] = 1000
     """Steps between checkpoints."""
     keep_checkpoints: Annotated[Count, Field(ge=2), Operational] = 2
@@ -161,10 +165,12 @@ class SupervisedBlock(StageBlock):
 
 
 class PretrainBlock(SupervisedBlock):
-    batch_rows: Count = 256
-    """Rows in a step, over all ranks."""
-    learning_rate: Positive = 6e-4
-    """At its peak."""
+    batch_rows: Count | None = None
+    """Rows in a step, over all ranks. The default follows from the run's tokens."""
+    schedule: Literal["cosine", "wsd"] = "wsd"
+    """After the warm-up: a cosine to a tenth, or a stable phase and then a linear decay to zero."""
+    weight_decay: Rate = 0.2
+    """The weight decay of the matrices. Norms and biases have none."""
     stop_after_tokens: Count | None = None
     """End with the step that reaches so many tokens. The schedule spans only those steps."""
     from_step: Count | None = None
@@ -174,6 +180,7 @@ class PretrainBlock(SupervisedBlock):
 
     def steps(self, rows: int, seq_len: int) -> int:
         """Returns the steps of a run on a mixture of so many rows."""
+        assert self.batch_rows
         if self.stop_after_tokens:
             rows = min(rows, math.ceil(self.stop_after_tokens / seq_len))
         return math.ceil(rows / self.batch_rows)
@@ -220,8 +227,6 @@ class SftBlock(SupervisedBlock):
     """Go on and count it, if the template leaves out reasoning or other text of a conversation. Calls never may be."""
     batch_rows: Count = 32
     """Rows in a step, over all ranks."""
-    learning_rate: Positive = 1e-4
-    """At its peak."""
     holdout: Holdout = 0.01
     """The share of conversations kept for validation."""
 
@@ -249,9 +254,9 @@ class VlmBlock(VisionBlock):
     epochs: Count = 1
     """Passes over them."""
     learning_rate: Positive = 1e-3
-    """At its peak."""
+    """The peak learning rate of the projector."""
     weight_decay: Rate = 0.0
-    """Of the matrices. Norms and biases have none."""
+    """The weight decay of the projector's matrices."""
 
 
 class VlmSftBlock(VisionBlock):

@@ -10,7 +10,6 @@ sft:
   overlong: drop
   epochs: 2
   batch_rows: 64
-  learning_rate: 3.0e-4
   warmup: 0.1
   holdout: 0.002
 

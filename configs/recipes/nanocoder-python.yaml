@@ -1,5 +1,5 @@
 # NanoCoder for Python: 30B tokens of selected files, model-written exercises and web text, and then SFT and RL.
-# The model, the training, RL and the evaluation are those of `nanocoder-instruct`.
+# The model's size, the training, RL and the evaluation are those of `nanocoder-instruct`.
 # docs/recipes.md gives the sets' licences, the source of each choice, and what is unconfirmed.
 extends: nanocoder-instruct
 name: nanocoder-python
@@ -30,6 +30,8 @@ mixture:
         hub: openbmb/UltraData-Code
         path: data/UltraData-Code-L3/py/*.parquet
         text: "{content}"  # the task and its solution, without the analysis and the unverified tests
+
+model: {kv_heads: 4, ffn_width: 2880}  # as many FLOPs, and a third of the KV cache
 
 sft:
   dataset:

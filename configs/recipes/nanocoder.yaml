@@ -1,4 +1,4 @@
-# NanoCoder: about 125M parameters, pretrained on 22.5B tokens of code and 7.5B of educational web text.
+# NanoCoder: 124M parameters and 25M of input embeddings, pretrained on 22.5B tokens of code and 7.5B of educational web text.
 name: nanocoder
 
 mixture:
@@ -22,11 +22,7 @@ mixture:
 model: {layers: 12, width: 768, heads: 12, ffn_width: 2560}
 
 pretrain:
-  batch_rows: 256
-  optimizer: muon
-  schedule: wsd
-  learning_rate: 6.0e-4
-  keep_every: 15000  # 45,000 is just before the decay, and so the one to branch from
+  keep_every: 15000  # the first of these is just before the decay, and so the one to branch from
   checkpoint_every: 1000
 
 evaluate:

@@ -28,8 +28,6 @@ model: {layers: 3, width: 128, heads: 4}
 
 pretrain:
   batch_rows: 8
-  learning_rate: 2.0e-3
-  warmup: 0.1
   checkpoint_every: 100
   eval_every: 100
   eval_rows: 64
@@ -38,7 +36,6 @@ sft:
   dataset: {files: "quickstart://chats.jsonl"}
   epochs: 3
   batch_rows: 8
-  learning_rate: 2.0e-3
   warmup: 0.05
   holdout: 0.04
   checkpoint_every: 100

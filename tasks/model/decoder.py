@@ -89,14 +89,15 @@ class Decoder(nn.Module):
         for layer in self.layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
-    def initialize(self, seed: int) -> None:
-        """Draws fresh weights. Projections into the residual stream start smaller, by the depth."""
-        generator = torch.Generator().manual_seed(seed)
+    def initialize(self, seed: int, edition: int = 2) -> None:
+        """Draws fresh weights, with which each layer starts as the identity. Edition 1 drew them as GPT-2 does."""
+        config, generator = self.config, torch.Generator().manual_seed(seed)
+        other, residual = (0.02, 0.02 / math.sqrt(2 * config.layers)) if edition == 1 else (0.5 / config.width**0.5, 0)
+        head, embeddings = (0.02, 0.02) if edition == 1 or config.tie_embeddings else (0.001, 0.2)
+        deviations = {"embed_tokens": embeddings, "lm_head": head, "o_proj": residual, "down_proj": residual}
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
-                into_residual = name.endswith(("o_proj.weight", "down_proj.weight"))
-                std = 0.02 / math.sqrt(2 * self.config.layers) if into_residual else 0.02
-                nn.init.normal_(weight, std=std, generator=generator)
+                nn.init.normal_(weight, std=deviations.get(name.split(".")[-2], other), generator=generator)
 
     def embed_images(self, ids: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """Returns the `ids` and image embeddings that `forward` takes. A text-only decoder has no such embeddings."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tokenloom.configs.blocks import EDITION
 from tokenloom.configs.errors import ChangedError, DataError, NothingNew, RecipeError
 from tokenloom.configs.schema import Recipe
-from tokenloom.configs.settings import changed_settings, kept_values, migrated, stage_settings
+from tokenloom.configs.settings import changed_settings, kept_values, migrated, stage_settings, with_stored
 from tokenloom.storage.arrays import Ids
 from tokenloom.storage.locks import lock
 from tokenloom.storage.runs import Tally, built_on
@@ -140,6 +140,10 @@ class Stage(ABC):
     def progress(self) -> str:
         """Returns how far the stage has come, as in "12 of 40 shards"."""
 
+    def completed(self) -> Recipe:
+        """Returns the recipe with the stage's defaults that follow from its model and data, which it may read."""
+        return self.recipe
+
     def missing_shards(self) -> list[int]:
         return []
 
@@ -191,7 +195,8 @@ class Stage(ABC):
 
     def notices(self, arguments: str = "RECIPE") -> list[str]:
         """Returns what the user should know though it stops nothing, such as that frozen inputs have changed."""
-        if not (kept := kept_values(self.recipe, self.name)):
+        anew = replace(self, recipe=with_stored(self.recipe, self.name, {}, {}))
+        if not (self.folder.binding() and (kept := kept_values(self.completed(), anew.completed(), self.name))):
             return []
         heading = f"{self.name} keeps the values that it started with, for keys that the recipe leaves unset."
         remedy = f"For today's defaults, run `tokenloom run {arguments} --restart {self.name}`."
@@ -253,7 +258,7 @@ class Stage(ABC):
         inputs = {each.key: Input(each.location, each.digest() or "") for each in self.inputs()}
         block = getattr(self.recipe, self.name)
         kept_out = {name: each.model_dump(exclude_unset=True) for name, each in getattr(block, "kept_out", {}).items()}
-        return Binding(stage_settings(self.recipe, self.name), inputs, EDITION, kept_out)
+        return Binding(stage_settings(self.completed(), self.name), inputs, EDITION, kept_out)
 
     def bind(self) -> None:
         """Binds the folder if this is its first use, and raises if it is bound to anything else."""
@@ -272,7 +277,7 @@ class Stage(ABC):
         changes = [f"{key}: stored {was[key].location}, now absent" for key in was if key not in now]
         changes += [f"{key}: stored absent, now {now[key].location}" for key in now if key not in was]
         settings = migrated(self.recipe, self.name, stored.settings, stored.edition)
-        changes = changes or changed_settings(self.recipe, self.name, settings)
+        changes = changes or changed_settings(self.completed(), self.name, settings)
         if inputs and not changes:
             for key, each in now.items():
                 if each.differs_from(was[key]):

@@ -15,9 +15,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from tokenloom.configs.errors import ChangedError, TokenloomError
-from tokenloom.configs.quotas import row_count
 from tokenloom.configs.schema import Recipe
-from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import RunFolder, run_folder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.dataset import BadRecord
@@ -28,7 +26,15 @@ from tokenloom.tasks.model.sources import Pretrained, PretrainedEncoder, weight_
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.cards import lineage
-from tokenloom.tasks.train.start import SavedModel, StageModel, Start, encoder_of, start_of, stored_vocabulary
+from tokenloom.tasks.train.start import (
+    SavedModel,
+    StageModel,
+    Start,
+    encoder_of,
+    pretraining_batch,
+    start_of,
+    stored_vocabulary,
+)
 
 _NOT_OF_ENCODER = ("text_model.", "text_projection.", "visual_projection.", "logit_", "classifier.")
 # The defaults of each supported kind, which a config.json may leave out.
@@ -56,26 +62,35 @@ def as_far_as_known(recipe: Recipe) -> Recipe:
     return recipe if store_fault(recipe.store) else resolve(recipe)
 
 
-def mixture_rows(recipe: Recipe) -> int | None:
-    """Returns how many rows the mixture has, or None while that is unknown."""
-    assert recipe.mixture
-    if phases := recipe.mixture.phase_quotas:
-        return row_count(phases, recipe.mixture.seq_len)
-    plan = mixture_folder(recipe).plan() if is_stored(recipe, "mixture") else None
-    return plan.rows if plan else None
+def as_planned(recipe: Recipe) -> Recipe:
+    """Returns the recipe with each stage counted as not started, unless the store has it with these settings."""
+    unstored = tuple(name for name in recipe.stages if name in recipe.restarting or not is_stored(recipe, name))
+    return recipe.filled(restarting=unstored)
 
 
 def planned_model(recipe: Recipe, stage: str) -> ModelConfig:
     """Returns the model that a stage trains, whether or not the stages before it have run."""
-    unstored = tuple(name for name in recipe.stages if name in recipe.restarting or not is_stored(recipe, name))
     try:
         with _or_unknown():
-            anew = recipe.filled(restarting=unstored)
-            return StageModel(anew, stage, _mixture_vocabulary, partial(_at_hand, recipe)).config
+            return _stage_model(recipe, stage).config
     except Unknown:
         if is_stored(recipe, stage) and (folder := run_folder(recipe, stage)).model():
             return existing_model(recipe, folder)
         raise
+
+
+def planned_block(recipe: Recipe, stage: str) -> Any:
+    """Returns a stage's block, with the defaults that follow from its model if that is known."""
+    try:
+        with _or_unknown():
+            return _stage_model(recipe, stage).block
+    except Unknown:
+        block = getattr(recipe, stage)
+        return block.filled(batch_rows=pretraining_batch(as_planned(recipe))) if stage == "pretrain" else block
+
+
+def _stage_model(recipe: Recipe, stage: str) -> StageModel:
+    return StageModel(as_planned(recipe), stage, _mixture_vocabulary, partial(_at_hand, recipe))
 
 
 def _at_hand(recipe: Recipe, source: Start) -> SavedModel:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.configs.errors import RecipeError, error_context
+from tokenloom.configs.schema import Recipe
 from tokenloom.storage.runs import Checkpoint, Tally, TrainState, read_part, read_prepared
 from tokenloom.tasks.common.text import columns, counted, printable, size_text
 from tokenloom.tasks.data.chat import REMEDY
@@ -20,12 +21,19 @@ from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.memory import Fit, Machine, Training, layers_like
 from tokenloom.tasks.stages.base import Check, Example, Preview, StageInput
 from tokenloom.tasks.stages.mixture import MixtureStage
-from tokenloom.tasks.stages.sizes import is_stored, mixture_rows, planned_encoder, planned_model
+from tokenloom.tasks.stages.sizes import as_planned, is_stored, planned_block, planned_encoder, planned_model
 from tokenloom.tasks.stages.training import TrainingStage
 from tokenloom.tasks.train.packing import ExampleSet, SetExamples, format_whole
 from tokenloom.tasks.train.prepare import stage_examples
 from tokenloom.tasks.train.replay import replay_reader
-from tokenloom.tasks.train.start import check_same_tokenizer, encoder_of, require_vision, row_length, start_of
+from tokenloom.tasks.train.start import (
+    check_same_tokenizer,
+    encoder_of,
+    mixture_rows,
+    require_vision,
+    row_length,
+    start_of,
+)
 
 GLANCE = 5000
 """Records that are checked of a stage with no work before it. Its packing reads the others at once."""
@@ -34,6 +42,9 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 12  # fp32 weights and AdamW's two moments. Mu
 
 
 class SupervisedStage(TrainingStage):
+    def completed(self) -> Recipe:
+        return self.recipe.filled(**{self.name: self.model.block})
+
     def held_out_rows(self, state: TrainState) -> Iterator[Sequence[str]]:
         for name, loss in state.held_out[-1].values.items():
             yield f"held-out loss, {name}", f"{state.held_out[0].values[name]:.3f}", f"{loss:.3f}"
@@ -49,7 +60,7 @@ class SupervisedStage(TrainingStage):
                 yield f"  Measured on {sizes}."
 
     def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
-        block = self.block
+        block = planned_block(self.recipe, self.name)
         device, ranks = machine(block.device, block.ranks, block.precision, block.memory_gb)
         config, ranks = planned_model(self.recipe, self.name), ranks * block.nodes
         work = Training(
@@ -74,7 +85,15 @@ class SupervisedStage(TrainingStage):
 
     def step_flops(self, config: ModelConfig) -> float:
         seq_len = self.seq_len(config.context)
-        return self.block.batch_rows * seq_len * config.flops_per_token(seq_len)
+        return planned_block(self.recipe, self.name).batch_rows * seq_len * config.flops_per_token(seq_len)
+
+    def optimizer_plan(self) -> Iterator[str]:
+        block = planned_block(self.recipe, self.name)
+        rate = f"of {block.learning_rate:g}" if block.learning_rate else "that follows from the model's width"
+        scale = f" (embeddings {block.embedding_scale:g} times that)" if (block.embedding_scale or 1) != 1 else ""
+        decay = f"linear decay over the last {block.decay:.0%}" if block.schedule == "wsd" else "cosine decay"
+        yield f"  {'Muon' if block.optimizer == 'muon' else 'AdamW'}, at a peak learning rate {rate}{scale}"
+        yield f"  Warm-up over {block.warmup:.0%} of the steps, {decay}, weight decay {block.weight_decay:g}"
 
 
 class PretrainStage(SupervisedStage):
@@ -117,7 +136,7 @@ class PretrainStage(SupervisedStage):
             )
         binding = start.run.binding()
         theirs = binding and binding.settings.get(f"{start.run.stage}.optimizer")
-        if theirs and theirs != self.block.optimizer:
+        if theirs and theirs != (self.block.optimizer or theirs):
             raise RecipeError(
                 f"{start.location} holds the state of {theirs}. Set pretrain.optimizer to that, to branch."
             )
@@ -140,14 +159,17 @@ class PretrainStage(SupervisedStage):
     def summary(self) -> Iterator[str]:
         yield from super().summary()
         if (earlier := self.model.earlier_rows) and (manifest := self.mixture.folder.manifest()):
-            epochs = (earlier + min(manifest.rows, self.step * self.block.batch_rows)) / manifest.rows
+            epochs = (earlier + min(manifest.rows, self.step * self.model.block.batch_rows)) / manifest.rows
             yield f"  It read on from row {earlier % manifest.rows:,}: {epochs:.2f} epochs over the whole line."
 
     def plan(self) -> Iterator[str]:
-        block, work = self.block, self.workload()
+        block, work = planned_block(self.recipe, self.name), self.workload()
         steps = "Steps" if work.steps is None else counted(work.steps, "steps")
         yield self.title
         yield f"  {steps} of {block.batch_rows * self.mixture.block.seq_len:,} tokens"
+        yield from self.optimizer_plan()
+        if work.steps is None and not self.block.batch_rows:
+            yield "  The batch and the rate will follow from the mixture's size. These are for 30B tokens."
         if start := block.start or self.recipe.model.load:
             yield f"  Starts from {start}" + (f", at step {block.from_step:,}" if block.from_step else "")
         if not (parameters := work.parameters):
@@ -157,8 +179,8 @@ class PretrainStage(SupervisedStage):
         yield f"  Storage: {block.keep_checkpoints} checkpoints of up to {checkpoint}, and a model of {model}"
 
     def planned_steps(self) -> int | None:
-        rows = mixture_rows(self.recipe)
-        return rows and self.block.steps(rows, self.mixture.block.seq_len)
+        rows = mixture_rows(as_planned(self.recipe))
+        return rows and planned_block(self.recipe, self.name).steps(rows, self.mixture.block.seq_len)
 
     def prompt_to_try(self, toy_prompt: str | None) -> str:
         return "PROMPT"
@@ -217,6 +239,7 @@ class SftStage(SupervisedStage):
     def plan(self) -> Iterator[str]:
         yield self.title
         yield f"  {counted(self.block.epochs, 'epochs')}, in steps of {counted(self.block.batch_rows, 'packed rows')}"
+        yield from self.optimizer_plan()
         if self.block.max_steps:
             yield f"  Ends after {counted(self.block.max_steps, 'steps')} at most"
         if self.block.replay:

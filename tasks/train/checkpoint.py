@@ -38,7 +38,7 @@ def load_model(setup: TrainSetup, step: int) -> Decoder:
     if step:
         model.load_state_dict(parse_weights(setup.folder.read_checkpoint(step, WEIGHTS)))
     else:
-        model.initialize(seed_of(setup.seed, "weights"))
+        model.initialize(seed_of(setup.seed, "weights"), setup.edition)
     return model
 
 

@@ -75,6 +75,7 @@ class TrainSetup:
     optimizer: OptimizerConfig
     compute: ComputeConfig
     vision: Vision | None = None
+    edition: int = 2
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,13 @@ class OptimizerConfig:
     optimizer: str = "adamw"
     weight_decay: float = 0.0
     grad_clip: float = 1.0
+    embedding_scale: float = 1.0
+    edition: int = 2
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        """AdamW's. Beside Muon it has the embeddings, whose rare tokens gain from a longer memory of their squares."""
+        return (0.8, 0.99) if self.optimizer == "muon" and self.edition > 1 else (0.9, 0.95)
 
 
 @dataclass(frozen=True)

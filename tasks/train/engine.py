@@ -205,7 +205,7 @@ class Engine:
         if self.ranks.world_size == 1:
             return module
         if not self._sharded:
-            return DistributedDataParallel(module, broadcast_buffers=False, gradient_as_bucket_view=True)
+            return DistributedDataParallel(module, forward_sync_buffers=False, gradient_as_bucket_view=True)
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -276,6 +276,6 @@ def _work_of(
 
 
 def even_rows(rows: int, most: int) -> int:
-    """Returns the smallest micro-batch that needs no more passes over `rows` than one of `most` rows does."""
-    passes = math.ceil(rows / most)
-    return math.ceil(rows / passes)
+    """Returns the micro-batch, of `most` rows down to half that, that needs the fewest passes for the least padding."""
+    sizes = range(most // 2 + 1, most + 1)
+    return min(sizes, key=lambda size: (math.ceil(rows / size) * size, -size))

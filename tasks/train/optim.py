@@ -14,21 +14,27 @@ _MOMENTUM = 0.95
 
 
 class Optimizers:
-    """All optimizers of a model, stepped as one. Norms and biases have no weight decay."""
+    """All optimizers of a model, stepped as one. Norms, biases and embeddings with their own rate do not decay."""
 
     def __init__(self, model: Decoder, config: OptimizerConfig, ranks: Ranks) -> None:
         self._named = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self._grad_clip = config.grad_clip
-        hidden, decayed, vectors = [], [], []
+        hidden, decayed, vectors, embeddings = [], [], [], []
         for name, each in self._named.items():
             if each.dim() < 2:
                 vectors.append(each)
             elif config.optimizer == "muon" and name.startswith("layers."):
                 hidden.append(each)
+            elif config.embedding_scale != 1 and name == "embed_tokens.weight":
+                embeddings.append(each)
             else:
                 decayed.append(each)
-        groups = [{"params": decayed, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-        self._all: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
+        groups = [
+            {"params": decayed, "weight_decay": config.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+            {"params": embeddings, "weight_decay": 0.0, "scale": config.embedding_scale},
+        ]
+        self._all: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=config.betas, fused=True)]
         if hidden:
             self._all.append(Muon(hidden, config.weight_decay, ranks, model.precision))
 
@@ -37,7 +43,7 @@ class Optimizers:
         norm = torch.nn.utils.clip_grad_norm_(self._named.values(), self._grad_clip, foreach=True)
         for optimizer in self._all:
             for group in optimizer.param_groups:
-                group["lr"] = learning_rate
+                group["lr"] = learning_rate * group.get("scale", 1)
             optimizer.step()
             optimizer.zero_grad()
         return full_tensor(norm)

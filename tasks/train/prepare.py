@@ -41,7 +41,7 @@ def settings_of(kind: type[T], block: StageBlock) -> T:
 
 def train_setup(model: StageModel) -> TrainSetup:
     recipe, stage, prompter, model_config = model.recipe, model.stage, model.prompter, model.config
-    block: StageBlock = getattr(recipe, stage)
+    block: StageBlock = model.block
     vocabulary, vision = prompter.vocabulary, None
     files = {"config.json": model_config.to_config(prompter.first_id, prompter.eos_id)}
     if stage in VISION_STAGES:
@@ -58,14 +58,14 @@ def train_setup(model: StageModel) -> TrainSetup:
         optimizer=settings_of(OptimizerConfig, block),
         compute=settings_of(ComputeConfig, block),
         vision=vision,
+        edition=block.edition,
     )
 
 
 def pretrain_job(recipe: Recipe) -> TrainJob:
-    block, mixture = recipe.pretrain, mixture_folder(recipe)
-    assert block
     check_same_tokenizer(recipe)
-    manifest, model = mixture.finished_manifest(), StageModel(recipe, "pretrain")
+    mixture, model = mixture_folder(recipe), StageModel(recipe, "pretrain")
+    manifest, block = mixture.finished_manifest(), model.block
     steps, bos = block.steps(manifest.rows, manifest.seq_len), model.prompter.first_id if model.prompter.bos else None
     first_row = model.earlier_rows % manifest.rows
     return _job(model, MixtureLoader(mixture, manifest, block.batch_rows, steps, block.read_ahead, bos, first_row))
@@ -132,7 +132,7 @@ def sft_job(recipe: Recipe, stage: str = "sft") -> TrainJob:
 
 
 def _job(model: StageModel, loader: DataLoader) -> TrainJob:
-    block: SupervisedBlock = getattr(model.recipe, model.stage)
+    block: SupervisedBlock = model.block
     schedule, intervals = settings_of(Schedule, block), settings_of(Intervals, block)
     sizes = token_bytes(model.prompter.vocabulary)
     return TrainJob(train_setup(model), loader, schedule, intervals, sizes, block.peak_tflops)

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import cached_property
 from importlib.util import find_spec
+from typing import Any
 
 from tokenloom.configs.errors import RecipeError, error_context
+from tokenloom.configs.quotas import row_count
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import DEFAULT_ENCODER
 from tokenloom.storage.mixtures import mixture_folder
@@ -24,10 +26,12 @@ from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.model.config import ModelConfig, VisionConfig, round_up
 from tokenloom.tasks.model.description import Description
 from tokenloom.tasks.model.sources import Pretrained, PretrainedEncoder, read_model_config, read_vision_config
+from tokenloom.tasks.train import defaults
 from tokenloom.tasks.train.cards import Ancestor, lineage, mixtures_of
 from tokenloom.tasks.train.tokenizer_files import start_prompter
 
 _ROW_TOKENS = 4096  # unless a conversation needs more, since a model's context may be thirty times as long
+_CHOSEN = ("optimizer", "learning_rate", "embedding_scale", "batch_rows")
 DESCRIPTION = "loaded.json"
 """In the folder of a stage that starts from `model.load`: that model's `Description`."""
 
@@ -142,10 +146,47 @@ class StageModel:
             return replace(config, vocab_size=max(size, config.vocab_size), context=max(seq_len, config.context))
         model, trained = self.recipe.model, mixture and mixture.tokenizer.train
         sizes = model.model_dump(exclude={"load", "revision"})
+        sizes["family"] = "qwen3" if sizes.pop("qk_norm") else "llama"
         sizes["kv_heads"] = model.kv_heads or model.heads
         sizes["ffn_width"] = model.ffn_width or round_up(math.ceil(model.width * 8 / 3), 64)
         size = size or (trained.vocab_size if trained else 0)
         return ModelConfig(size, seq_len, head_width=model.width // model.heads, **sizes)
+
+    @cached_property
+    def block(self) -> Any:
+        """The stage's block, with the optimizer, rates and batch that the recipe leaves to `defaults.py`."""
+        block = getattr(self.recipe, self.stage)
+        if unset := [key for key in _CHOSEN if getattr(block, key, "absent") is None]:
+            block = block.filled(**{key: value for key, value in self._defaults().items() if key in unset})
+        return block
+
+    def _defaults(self) -> dict[str, Any]:
+        if isinstance(self.start, Checkpoint) and (trunk := self.start.run.binding()):  # its optimizer state goes on
+            return _chosen_in(trunk, self.start.run.stage)
+        own = run_folder(self.recipe, self.stage)  # once it has a model, the one that it started from may be gone
+        first, found = self._first_pretraining, {}
+        width = (SavedModel(own) if self._binding and own.model() else self).config.width
+        if self.stage == "pretrain":
+            assert self.recipe.mixture
+            found["batch_rows"] = pretraining_batch(self.recipe)
+            if not self.start:
+                batch_tokens = found["batch_rows"] * self.recipe.mixture.seq_len
+                rate = defaults.pretraining_rate(width, _pretraining_tokens(self.recipe), batch_tokens)
+                scale = 1.0 if self.config.tie_embeddings else defaults.EMBEDDING_SCALE
+                return found | {"optimizer": "muon", "learning_rate": rate, "embedding_scale": scale}
+        return found | {
+            "optimizer": first["optimizer"] if first and self.stage == "pretrain" else "adamw",
+            "learning_rate": defaults.tuning_rate(width, is_loaded=not first),
+            "embedding_scale": first["embedding_scale"] if first else 1.0,
+        }
+
+    @cached_property
+    def _first_pretraining(self) -> dict[str, Any] | None:
+        """How the starting model was first trained, unless that was elsewhere, or the store no longer says."""
+        if isinstance(before := self._before, StageModel):
+            return before._first_pretraining if before.start else vars(before.block)
+        first = self.ancestors[0].binding if self.ancestors else None
+        return _chosen_in(first, "pretrain") if first and "model.width" in first.settings else None
 
     @cached_property
     def vision(self) -> VisionConfig:
@@ -180,6 +221,32 @@ class StageModel:
         if self._binding:
             return self._binding.earlier_rows
         return self.rows_read.get(self.recipe.mixture_name, (0, 0))[0] if self.stage == "pretrain" else 0
+
+
+def _chosen_in(binding: Binding, stage: str) -> dict[str, Any]:
+    return {key: binding.settings.get(f"{stage}.{key}", 1.0) for key in _CHOSEN}  # edition 1 has no embedding_scale
+
+
+def mixture_rows(recipe: Recipe) -> int | None:
+    """Returns how many rows the mixture has, or None while that is unknown."""
+    assert recipe.mixture
+    if phases := recipe.mixture.phase_quotas:
+        return row_count(phases, recipe.mixture.seq_len)
+    plan = None if "mixture" in recipe.restarting else mixture_folder(recipe).plan()
+    return plan.rows if plan else None
+
+
+def pretraining_batch(recipe: Recipe) -> int:
+    """Returns the rows of a step."""
+    assert recipe.mixture and recipe.pretrain
+    return recipe.pretrain.batch_rows or defaults.batch_rows(_pretraining_tokens(recipe), recipe.mixture.seq_len)
+
+
+def _pretraining_tokens(recipe: Recipe) -> int:
+    """Before a mixture of `all` is planned, only the estimates ask, and get a large run's."""
+    assert recipe.mixture and recipe.pretrain
+    tokens = rows * recipe.mixture.seq_len if (rows := mixture_rows(recipe)) else 30 * 10**9
+    return min(tokens, recipe.pretrain.stop_after_tokens or tokens)
 
 
 def stored_vocabulary(recipe: Recipe) -> Vocabulary | None:

@@ -33,12 +33,14 @@ def test_the_bundled_recipe_is_planned_without_network_store_or_torch(tmp_path):
     assert not re.search(r"\| +torch$", output, re.MULTILINE) and not list(tmp_path.iterdir())
     per_token = 6 * (12 * 768 * (4 * 768 + 3 * 2560) + 32768 * 768) + 6 * 12 * 768 * 2048
     flops, text = 57_221 * 256 * 2048 * per_token, " ".join(output.split())
+    assert "57,221 steps of 524,288 tokens Muon, at a peak learning rate of 0.0014 (embeddings 20 times that)" in text
+    assert "AdamW, at a peak learning rate of 0.00033" in text
     assert "one H100 with a dense bf16 peak of 989 TFLOP/s, at 50% MFU" in text
-    assert f"pretrain 124,275,456 57,221 {flops:.2e} {flops / (989e12 * 0.5 * 3600):.3g} " in text
-    assert "sft 124,275,456 ? ? ? " in text and "sft: The steps are known once its data is tokenized." in text
+    assert f"pretrain 149,442,816 57,221 {flops:.2e} {flops / (989e12 * 0.5 * 3600):.3g} " in text
+    assert "sft 149,442,816 ? ? ? " in text and "sft: The steps are known once its data is tokenized." in text
     assert f"sft: A step takes {64 * 2048 * per_token / (989e12 * 0.5):.3g} GPU seconds" in text
     sample = 768 * (per_token - 6 * 12 * 768 * (2048 - 768))
-    assert f"rl 124,275,456 500 {500 * 32 * 14 * sample * 5 / 3:.2e}" in text
+    assert f"rl 149,442,816 500 {500 * 32 * 14 * sample * 5 / 3:.2e}" in text
     assert re.search(r"total \S+ \+ \? \S+ \+ \?", text)
 
 

@@ -23,7 +23,7 @@ def test_the_two_real_recipes_share_one_30b_mixture():
     assert nano.mixture == mini.mixture
     assert nano.mixture_name == mini.mixture_name == "code-web-30b"
     assert nano.mixture.quotas == {"stack_v3": 22_500_000_000, "fineweb_edu": 7_500_000_000}
-    assert [round(StageModel(each, "pretrain").config.parameters / 1e6) for each in (nano, mini)] == [124, 506]
+    assert [round(StageModel(each, "pretrain").config.parameters / 1e6) for each in (nano, mini)] == [149, 548]
 
 
 @pytest.mark.parametrize("name", ["nanocoder", "minicoder"])
@@ -38,11 +38,14 @@ def test_an_instruct_recipe_goes_on_from_what_its_base_recipe_stored(name):
 
 
 @pytest.mark.parametrize("name", ["nanocoder", "minicoder"])
-def test_a_python_recipe_differs_from_the_instruct_recipe_only_in_its_data(name):
+def test_a_python_recipe_differs_from_the_instruct_recipe_only_in_its_data_and_grouped_heads(name):
     python, instruct = load_recipe(f"{name}-python"), load_recipe(f"{name}-instruct")
     assert (python.name, python.mixture_name) == (f"{name}-python", "python-30b")
     assert python.mixture.quotas == {"fineweb_edu": 4.2e9, "python": 14.1e9, "exercises": 11.7e9}
-    assert all(getattr(python, key) == getattr(instruct, key) for key in ("model", "pretrain", "rl", "evaluate"))
+    assert all(getattr(python, key) == getattr(instruct, key) for key in ("pretrain", "rl", "evaluate"))
+    grouped, full = (StageModel(each, "pretrain").config for each in (python, instruct))
+    assert grouped.flops_per_token(2048) == pytest.approx(full.flops_per_token(2048), rel=0.01)
+    assert grouped.kv_heads <= full.kv_heads / 3
     assert python.sft.filled(dataset=instruct.sft.dataset) == instruct.sft and python.mixture.decontaminate
 
 

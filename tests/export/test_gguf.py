@@ -6,18 +6,22 @@ import subprocess
 
 import gguf
 import pytest
+import torch
 from families import ANSWER, BEGIN, DEEPSEEK_FIM, FAMILIES, build
 from huggingface_hub import try_to_load_from_cache
 from llama_server import AWKWARD, assert_runs_alike, llama_server
 from pretrained import LLAMA3, byte_level_tokenizer, llama2_tokenizer, published
 from support import build_mixture, cli, command, project, snapshot
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
 from tokenloom.tasks.export.gguf import export_gguf
 from tokenloom.tasks.mixture.tokenizer import SPLIT_PATTERN
+from tokenloom.tasks.model.sampler import DecoderSampler
+from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.sources import Pretrained
+from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job
 from tokenloom.tasks.train.tokenizer_files import start_prompter
@@ -72,6 +76,19 @@ def test_a_continued_smollm2_runs_alike_in_llama_cpp(tmp_path):
     list(train(pretrain_job(recipe)))
     cli("export", "recipe.yaml", *(f"--set={each}" for each in given), "--gguf", "m.gguf", cwd=tmp_path)
     assert_runs_alike(tmp_path / "m.gguf", f"{run_folder(recipe, 'pretrain').location}/model", "Add 2 and 3.", AWKWARD)
+
+
+@pytest.mark.server
+def test_a_new_default_model_writes_the_same_greedy_text_here_in_transformers_and_in_llama_cpp(tmp_path):
+    given = ["model={layers: 2, width: 64, heads: 4}", "mixture.seq_len=128", "model.kv_heads=2"]
+    build_mixture(recipe := project(tmp_path, *given, "pretrain.batch_rows=null", "pretrain.learning_rate=null"))
+    list(train(pretrain_job(recipe)))
+    folder, prompt = run_folder(recipe, "pretrain"), "def f7(x):\n    return"
+    assert_runs_alike(exported(folder, tmp_path), model := f"{folder.location}/model", prompt)
+    theirs, ids = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)(prompt).input_ids
+    expected = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)[0, len(ids) :].tolist()
+    ((ours,),) = DecoderSampler(read_decoder(folder)).sample([Request(tuple(ids), (0,))], Sampling(12, 0.0, ()))
+    assert list(ours.ids) == expected and len(set(expected)) > 3 and not theirs.config.tie_word_embeddings
 
 
 def exported(source, folder):

@@ -33,7 +33,7 @@ def batch_of(seed, rows=4):
 
 def engine_of(optimizer="muon", **compute):
     model = Decoder(SHAPE)
-    model.initialize(0)
+    model.initialize(0, edition=1)  # no matrix is zero, so every one has a gradient
     return Engine(model, Ranks(DEVICE), RunSize(4, 128), OptimizerConfig(3e-3, optimizer), ComputeConfig(**compute))
 
 

@@ -150,7 +150,7 @@ def test_only_distinct_unfinished_prefixes_are_computed():
 @pytest.mark.parametrize("fixed_shapes", [False, True])
 def test_after_new_weights_the_output_equals_a_cold_samplers(fixed_shapes):
     model, newer, sampling = decoder(), decoder(), Sampling(12, 1.0, (1,))
-    newer.initialize(1)
+    newer.initialize(1, edition=1)
     sampler, publisher = DecoderSampler(model, fixed_shapes=fixed_shapes), WeightPublisher(model)
     before = sampler.sample(REQUESTS, sampling)
     sampler.sample([Request(tuple(range(12)) * 3, tuple(range(40)))], sampling)

@@ -17,6 +17,7 @@ from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
+from tokenloom.tasks.train.start import StageModel
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +98,16 @@ def test_its_rl_poses_the_same_problems_gives_the_same_rewards_and_ends_on_the_s
     cli("rl", "recipe.yaml", "--set=store=started")
     assert batches(recipe) == batches(load())
     assert_same_weights("rl")
+
+
+def test_its_model_and_optimizer_stay_as_they_were_until_a_restart():
+    def setup(recipe):
+        config, block = (model := StageModel(recipe, "pretrain")).config, model.block
+        return config.family, config.tie_embeddings, block.optimizer, block.embedding_scale, block.schedule
+
+    assert setup(load()) == ("llama", True, "adamw", 1, "cosine")
+    assert setup(load(restart="pretrain")) == ("qwen3", False, "muon", 20, "wsd")
+    assert "pretrain.optimizer: adamw, not muon" in stage_of(load(), "pretrain").notices()[0]
 
 
 def test_a_restart_or_a_new_name_gets_todays_defaults():

@@ -141,7 +141,7 @@ def test_the_newest_checkpoints_and_the_milestones_are_kept_as_model_folders(nam
 def test_a_run_stops_after_the_tokens_asked_for_with_its_schedule_complete(named):
     recipe = named("short", "pretrain.stop_after_tokens=2000")
     *_, last = train(pretrain_job(recipe))
-    assert (last.step, last.values["tokens"], last.values["learning_rate"]) == (6, 6 * 8 * 48, pytest.approx(3e-4))
+    assert (last.step, last.values["tokens"], last.values["learning_rate"]) == (6, 6 * 8 * 48, pytest.approx(3e-3 / 4))
     assert folder_of(recipe).model().standing.step == 6
 
 

@@ -197,7 +197,7 @@ def test_sets_with_like_names_keep_their_own_held_out_rows(tuning, tmp_path, dec
 def test_max_steps_ends_the_stage_within_an_epoch_and_the_schedule_spans_those_steps(tuning, tmp_path):
     pack_conversations(recipe := tuning(chats(tmp_path / "a.jsonl", range(150)), "max_steps=3", "warmup=0"))
     rates = [each.values["learning_rate"] for each in list(train(sft_job(recipe)))[1:]]
-    assert rates == pytest.approx([1e-4, 0.55e-4, 1e-5])
+    assert rates == pytest.approx([0.0078, 0.55 * 0.0078, 0.00078])
     assert run_folder(recipe, "sft").model().standing.step == stage_of(recipe, "sft").workload().steps == 3
 
 

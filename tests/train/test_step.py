@@ -38,7 +38,7 @@ ROOT = Path(__file__).parents[2]
 
 def fresh():
     model = Decoder(SHAPE)
-    model.initialize(0)
+    model.initialize(0, edition=1)  # no matrix is zero, so every one has a gradient
     return model
 
 
@@ -227,11 +227,12 @@ def test_the_micro_batch_follows_the_memory_and_divides_the_step_evenly():
         engine = engine_of(rows=48, precision="fp32", memory_gb=(need + 9) / 0.85 / GIB)
         return engine.micro_rows, engine.fit.recomputes
 
-    assert [chosen(rows, False) for rows in (1, 7, 47, 99)] == [(1, False), (7, False), (24, False), (48, False)]
+    assert [chosen(rows, False) for rows in (1, 7, 47, 99)] == [(1, False), (6, False), (24, False), (48, False)]
     assert chosen(1, True) == (1, True)
     with pytest.raises(TooLarge, match="pretrain needs about"):
         engine_of(memory_gb=0.1)
-    assert [even_rows(32, most) for most in (5, 15, 31, 40)] == [5, 11, 16, 32]
+    assert [even_rows(32, most) for most in (5, 15, 31, 40)] == [4, 8, 16, 32]
+    assert even_rows(7, 3) == 2
 
 
 def test_the_check_of_a_long_rows_attention_holds_no_square_of_its_length(monkeypatch):

@@ -68,7 +68,7 @@ def _print_rows(recipe: "Recipe", flag: str, number: int, as_json: bool) -> None
     if flag == "step":
         if not recipe.pretrain:
             raise RecipeError("The recipe has no `pretrain`, and so no steps. Use --row.")
-        size, first = recipe.pretrain.batch_rows, _first_row(recipe)
+        size, first = _steps_of(recipe)
     rows = range(tracer.plan.rows)
     if number * size >= len(rows):
         raise RecipeError(f"There is no {flag} {number}. Give --{flag} a number from 0 to {(len(rows) - 1) // size}.")
@@ -84,15 +84,16 @@ def _print_rows(recipe: "Recipe", flag: str, number: int, as_json: bool) -> None
                 print(f"{'':13}{printable(path)}")
 
 
-def _first_row(recipe: "Recipe") -> int:
-    from tokenloom.tasks.train.start import StageModel
+def _steps_of(recipe: "Recipe") -> tuple[int, int]:
+    """Returns the rows of a step, and the first step's first row."""
+    from tokenloom.tasks.train.start import StageModel, pretraining_batch
 
-    return StageModel(recipe, "pretrain").earlier_rows
+    return pretraining_batch(recipe), StageModel(recipe, "pretrain").earlier_rows
 
 
 def _print_document(recipe: "Recipe", name: str, as_json: bool) -> None:
-    tracer, size = _tracer(recipe), recipe.pretrain.batch_rows if recipe.pretrain else None
-    first, count = _first_row(recipe) if size else 0, tracer.plan.rows
+    tracer = _tracer(recipe)
+    (size, first), count = _steps_of(recipe) if recipe.pretrain else (0, 0), tracer.plan.rows
     found = [
         (each, sorted({(row - first) % count // size for row in each.rows}) if size else [])
         for each in tracer.document(name)
