@@ -1,5 +1,6 @@
 """Times RL's real flow on two cores: `graph` with stages of fixed length, and `work` on SmolLM2 against TRL.
 
+`gradient` compares one update's gradient with TRL's, on the same samples.
 `weights` times what it takes to hand over and store SmolLM2's weights, and counts the bytes that the store gets.
 """
 
@@ -9,10 +10,11 @@ import json
 import statistics
 import sys
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from exercises import FENCE, MODEL, PREFILL, write_recipe
@@ -43,8 +45,11 @@ def tokenloom(recipe: str, padded: bool) -> list[Span]:
     return timeline.of_batches().spans
 
 
-def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
-    """The same prompts' ids, stop string, lengths and sandbox. No checkpoints, and no activations computed twice."""
+def trl(recipe: str, micro_rows: int, before_step: Callable[..., None] | None = None) -> dict[str, list[float]]:
+    """The same prompts' ids, stop string, lengths and sandbox. No checkpoints, and no activations computed twice.
+
+    `before_step` gets the model with its gradient, and each sample's prompt, ids and reward.
+    """
     from datasets import Dataset
     from transformers import AutoTokenizer, StopStringCriteria, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -55,20 +60,25 @@ def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
     from tokenloom.tasks.train.start import StageModel
 
     block, prompter, ends = load_recipe(recipe).rl, StageModel(load_recipe(recipe), "rl").prompter, []
-    problems = load_problems(block, prompter, 4096, 0).training
+    problems, drawn = load_problems(block, prompter, 4096, 0).training, []
     curriculum = Curriculum(range(len(problems)), block.groups, 0)
     order = [index for batch in range(block.batches) for index in curriculum.batch(batch).indexes]
     rows = [{"prompt": prompter.vocabulary.decode(problems[index].prompt), "index": index} for index in order]
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     assert tuple(tokenizer(rows[0]["prompt"])["input_ids"]) == problems[order[0]].prompt
 
-    def reward(completions: list[str], index: list[int], **_: Any) -> list[float]:
+    def reward(completions: list[str], completion_ids: list[list[int]], index: list[int], **_: Any) -> list[float]:
         texts = [PREFILL + each.partition(FENCE)[0] for each in completions]
-        return [
-            each.value for each in rewards.score([(problems[i].problem, t) for i, t in zip(index, texts, strict=True)])
-        ]
+        scored = rewards.score([(problems[i].problem, t) for i, t in zip(index, texts, strict=True)])
+        values = [each.value for each in scored]
+        drawn[:] = zip((problems[i].prompt for i in index), completion_ids, values, strict=True)
+        return values
 
     class Clock(TrainerCallback):
+        def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
+            if before_step:
+                before_step(trainer.model, drawn)
+
         def on_step_end(self, *_: object, **__: object) -> None:
             ends.append(time.perf_counter())
 
@@ -87,6 +97,8 @@ def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
         max_steps=block.batches,
         shuffle_dataset=False,
         scale_rewards="none",
+        temperature=block.temperature,
+        max_grad_norm=0 if before_step else block.grad_clip,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -94,6 +106,7 @@ def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
     )
     data = Dataset.from_list(rows)
     trainer = GRPOTrainer(MODEL, reward, settings, data, processing_class=tokenizer, callbacks=[Clock()])
+    trainer.model.model.embed_tokens.padding_idx = None  # SmolLM2 pads with the end of a turn, which would not learn
     generate, stop = trainer.model.generate, [StopStringCriteria(tokenizer, FENCE)]
     trainer.model.generate = lambda *args, **options: generate(*args, **options, stopping_criteria=stop)
     with Rewards(block.reward, block.sandbox, chat=True) as rewards:
@@ -104,6 +117,40 @@ def trl(recipe: str, micro_rows: int) -> dict[str, list[float]]:
         "seconds": [end - start for start, end in itertools.pairwise(ends)],
         "length": [each["completions/mean_length"] for each in steps],
     }
+
+
+def gradient(recipe: str, micro_rows: int) -> dict[str, float]:
+    """Lets TRL sample a batch, and holds its gradient against ours on those samples."""
+    import torch
+
+    from tokenloom.tasks.model.sources import Pretrained
+    from tokenloom.tasks.model.weights import read_decoder
+    from tokenloom.tasks.rl.loss import Learner, LearnerConfig
+    from tokenloom.tasks.train.distributed import Ranks
+
+    block, found = load_recipe(recipe).rl, {}
+
+    def compare(theirs: Any, drawn: list[tuple[tuple[int, ...], list[int], float]]) -> None:
+        groups = defaultdict(list)
+        for prompt, ids, reward in drawn:
+            with torch.no_grad():
+                logits = theirs(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1] / block.temperature
+            logprobs = logits.log_softmax(-1)[range(len(ids)), ids].tolist()
+            groups[prompt].append(
+                SimpleNamespace(prompt_ids=prompt, ids=ids, logprobs=logprobs, nucleus=(), reward=reward)
+            )
+        wanted = torch.cat([each.grad.flatten() for _, each in sorted(theirs.model.named_parameters())]).double()
+        for precision in (torch.float32, torch.bfloat16):
+            ours, config = (
+                read_decoder(Pretrained(MODEL)).place(wanted.device, precision),
+                LearnerConfig(0, block.temperature, 768),
+            )
+            Learner(config, ours, None, None, Ranks(wanted.device)).accumulate(list(groups.values()))
+            gradients = torch.cat([each.grad.flatten() for _, each in sorted(ours.named_parameters())])
+            found[str(precision)] = float((gradients - wanted).norm() / wanted.norm())
+
+    trl(recipe, micro_rows, compare)
+    return found
 
 
 def weights(recipe: str, batches: int) -> dict[str, float]:
@@ -217,7 +264,7 @@ def time_work(folder: Path, batches: int, micro_rows: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["graph", "work", "weights"], help="`work` needs trl, and 5 GB of disk")
+    parser.add_argument("what", choices=["graph", "work", "gradient", "weights"], help="`work` and `gradient` need trl")
     parser.add_argument("--batch-seconds", type=float, help="for `weights`: a batch's time, as `work` gives it")
     parser.add_argument("--batches", type=int, default=6)
     parser.add_argument("--micro-rows", type=int, nargs="*", default=[16], help="TRL's rows in one pass")
@@ -225,6 +272,10 @@ def main() -> None:
     with scratch() as folder:
         if options.what == "graph":
             time_graph(folder)
+        elif options.what == "gradient":
+            recipe = write_recipe(folder, "gradient", batches=1, groups=4, temperature=0.8)
+            for precision, error in in_child("gradient", recipe, options.micro_rows[0]).items():
+                print(f"In {precision}, the gradient differs from TRL's by {error:.1e} of its norm.")
         elif options.what == "weights":
             time_weights(folder, options.batch_seconds or parser.error("`weights` needs --batch-seconds."))
         else:
@@ -233,7 +284,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
-        contender = {"tokenloom": tokenloom, "trl": trl, "weights": weights}[sys.argv[2]]
+        contender = {"tokenloom": tokenloom, "trl": trl, "gradient": gradient, "weights": weights}[sys.argv[2]]
         Path("result.json").write_text(json.dumps(contender(sys.argv[3], json.loads(sys.argv[4]))))
     else:
         main()

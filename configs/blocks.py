@@ -6,7 +6,7 @@ form show. `settings.py` says how a default changes.
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -167,9 +167,8 @@ StageOfRun = Annotated[
         "RUN/STAGE, such as my-coder/pretrain or nightly-{latest}/pretrain",
     ),
 ]
-_ModelName = Annotated[
-    str, _matching(rf"loaded|({_NAME}/)?{_MODEL_STAGE}", "a stage with a model, RUN/STAGE or loaded")
-]
+MODEL_NAME = rf"loaded|({_NAME}/)?{_MODEL_STAGE}"
+_ModelName = Annotated[str, _matching(MODEL_NAME, "a stage with a model, RUN/STAGE or loaded")]
 ModelNames = Annotated[list[_ModelName], Field(min_length=1), BeforeValidator(_listed)]
 Counts = Annotated[list[Count], Field(min_length=1), BeforeValidator(_listed)]
 Address = Annotated[str, _matching(r"((tcp|tls)://)?[^\s/@]+:\d{1,5}", "an address such as tcp://scheduler:8786")]
@@ -196,6 +195,8 @@ class DatasetBlock(Block):
     """A data set on the Hugging Face Hub, as ORG/NAME, in place of `files`."""
     folders: Annotated[Globs | None, Operational] = None
     """For the mixture: local folders or git checkouts. Each is a repository, or with `kind: text` each file a text."""
+    origin: Annotated[Literal["sample"] | None, Operational] = Field(None, alias="from")
+    """`sample` takes that stage's result: for `sft` the answers that passed, and for `rl` the solved problems."""
     config: Location | None = None
     """The Hub data set's configuration, also called its subset. The default is the data set's own."""
     path: Globs | None = None
@@ -232,6 +233,15 @@ class DatasetBlock(Block):
         """Where a single set is, as a stage's binding records it."""
         return self.hub or ", ".join(self.files or self.folders or ()) or str(self.reader)
 
+    @property
+    def sets(self) -> Mapping[str, "DatasetBlock"]:
+        """Each set of a `mix`, or else the only one, without a name."""
+        return self.mix or {"": self}
+
+    @property
+    def is_sampled(self) -> bool:
+        return any(each.origin for each in (self, *self.sets.values()))
+
     def require_single(self) -> Self:
         if self.mix or self.weight:
             raise ValueError(f"cannot have `{'mix' if self.mix else 'weight'}` here. Name each set on its own")
@@ -260,7 +270,7 @@ class DatasetBlock(Block):
 
     @model_validator(mode="after")
     def _sets_agree(self) -> Self:
-        if not self.mix:
+        if not self.mix or self.origin:
             return self
         if others := list(self.model_dump(exclude={"mix"}, exclude_defaults=True)):
             raise ValueError(f"has `{others[0]}` beside `mix`. Give it to each set that needs it")
@@ -272,6 +282,10 @@ class DatasetBlock(Block):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
+        if self.origin:
+            if others := list(self.model_dump(exclude={"origin", "weight"}, exclude_unset=True, exclude_defaults=True)):
+                raise ValueError(f"cannot have `{others[0]}` with `from`. Give it to sample.dataset")
+            return self
         if self.folders:
             allowed = {"folders", "skip_bad_records", "where", "max_records"}
             if others := list(self.model_dump(exclude=allowed, exclude_defaults=True)):

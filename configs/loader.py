@@ -187,7 +187,7 @@ def _anchor(value: Any, folder: Path, key: Any = None) -> Any:
             return _locate(str(value), folder)
         case "function" | "class", str() if ".py:" in value:
             return _locate(value, folder)
-        case "load" | "encoder", str() if value.endswith(".json") or os.path.exists(_locate(value, folder)):
+        case "load" | "encoder" | "model", str() if value.endswith(".json") or os.path.exists(_locate(value, folder)):
             return _locate(value, folder)
     return value
 

@@ -63,8 +63,11 @@ class WorkerBlock(Block):
     """CPU threads of each rank. The default is the stage's."""
 
 
-class RlBlock(StageBlock):
+class ScreenedBlock(Block):
+    """What the stages that pose problems to learn from have in common."""
+
     mode: ClassVar[str] = "rl"
+    stage: ClassVar[str]
 
     dataset: ProblemsBlock
     """Where the problems are."""
@@ -75,6 +78,13 @@ class RlBlock(StageBlock):
     """Leave out problems that hold a credential, such as a key or a password."""
     check_references: bool | None = None
     """Leave out problems whose tests fail their reference solution or pass a stub. The default is on."""
+    sandbox: SandboxBlock = SandboxBlock()
+    """The limits under which answers run."""
+
+
+class RlBlock(ScreenedBlock, StageBlock):
+    stage = "rl"
+
     batches: Annotated[Count, Operational] = 200
     """Raising it continues a finished run."""
     groups: Count = 32
@@ -99,9 +109,9 @@ class RlBlock(StageBlock):
     """The same for every batch."""
     kl: Weight = 0.0
     """The weight of a KL penalty towards the reference model, which is the starting one."""
-    retire_after: Count | None = None
-    """Pose a problem no more once all samples of its last so many groups have passed."""
-    unsolved_rate: Annotated[Rate, Field(gt=0)] | None = None
+    retire_after: Whole | None = 2
+    """Pose a problem no more once all samples of its last so many groups have passed. With 0, none is retired."""
+    unsolved_rate: Annotated[Rate, Field(gt=0)] | None = 0.25
     """The share of its turns that a problem keeps while none of its samples has passed, or had an advantage."""
     holdout: Holdout = 0.05
     """The share of problems kept to measure the pass rate."""
@@ -117,8 +127,6 @@ class RlBlock(StageBlock):
     """Of the activations. `auto` is bf16 on a GPU that has it. The trainer's weights are always fp32."""
     reward: RewardBlock = RewardBlock()
     """How an answer is rewarded."""
-    sandbox: SandboxBlock = SandboxBlock()
-    """The limits under which answers run."""
     sampler: Annotated[WorkerBlock, Operational] = WorkerBlock()
     """Where the sampler runs."""
     trainer: Annotated[WorkerBlock, Operational] = WorkerBlock()

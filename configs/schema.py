@@ -1,5 +1,7 @@
 """The recipe: its stages, how they connect, and the defaults that follow from its other keys."""
 
+import glob
+import re
 from datetime import datetime
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -7,13 +9,15 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from tokenloom.configs.blocks import MODEL_STAGES, Block, Location, Resolved, RunName, Whole
-from tokenloom.configs.evaluate import LOADED, EvaluateBlock
+from tokenloom.configs.blocks import MODEL_NAME, MODEL_STAGES, Block, DatasetBlock, Location, Resolved, RunName, Whole
+from tokenloom.configs.evaluate import LOADED, EvaluateBlock, SampleBlock
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.configs.rl import RlBlock
+from tokenloom.configs.rl import RlBlock, ScreenedBlock
 from tokenloom.configs.training import ModelBlock, PretrainBlock, SftBlock, VisionBlock, VlmBlock, VlmSftBlock
 
 VISION_STAGES = ("vlm", "vlm_sft")
+KEPT = "conversations.parquet"
+"""In the folder of `sample`: the answers that it keeps."""
 
 
 # Each field that defaults to None is a stage, and the stages run in the order of these fields.
@@ -32,6 +36,8 @@ class Recipe(Block):
     """The shape of a new model, or a model to load."""
     pretrain: PretrainBlock | None = None
     """Pretraining on the mixture."""
+    sample: SampleBlock | None = None
+    """Drawing answers to problems, and keeping those that pass."""
     sft: SftBlock | None = None
     """Fine-tuning on conversations."""
     rl: RlBlock | None = None
@@ -72,6 +78,18 @@ class Recipe(Block):
     def mixture_name(self) -> str:
         return (self.mixture and self.mixture.name) or self.name
 
+    @property
+    def sample_folder(self) -> str:
+        return f"runs/{(self.sample and self.sample.name) or self.name}/sample"
+
+    @property
+    def sampled_model(self) -> str:
+        """The model that `sample` draws from, named as in `scored_models`, or by a teacher's place."""
+        assert self.sample
+        first = getattr(self, self.model_stages[0]).start if self.model_stages else None
+        model = self.sample.model or ("pretrain" if self.pretrain else first or LOADED)
+        return model.removeprefix(f"{self.name}/") if re.fullmatch(MODEL_NAME, model) else model
+
     def start_of(self, stage: str) -> tuple[str, str] | None:
         """The run and stage whose model `stage` starts from, or None for `model.load` or fresh weights."""
         if start := getattr(self, stage).start:
@@ -93,9 +111,22 @@ class Recipe(Block):
         if hasattr(block, "kept_out"):
             wanted = bool(sets) if block.decontaminate is None else block.decontaminate
             block = block.filled(decontaminate=wanted, kept_out=sets if wanted else {})
-        if isinstance(block, RlBlock) and block.check_references is None:
-            block = block.filled(check_references=not block.reward.function)
+        if isinstance(block, ScreenedBlock) and block.check_references is None:
+            block = block.filled(check_references=not getattr(self, stage).reward.function)
+        if stage in ("sft", "rl") and self.sample and block.dataset.is_sampled:
+            block = block.filled(dataset=self._located(block.dataset, stage))
         return block
+
+    def _located(self, dataset: DatasetBlock, stage: str) -> DatasetBlock:
+        """Says where `from: sample` is. RL reads that stage's own problems, and its screening keeps the solved ones."""
+        assert self.sample
+        if not dataset.origin:
+            return dataset.filled(
+                mix={name: self._located(each, stage) for name, each in (dataset.mix or {}).items()} or None
+            )
+        if stage == "rl":
+            return dataset.filled(**vars(self.sample.dataset) | {"origin": dataset.origin, "weight": dataset.weight})
+        return dataset.filled(files=(glob.escape(f"{self.store.rstrip('/')}/{self.sample_folder}/{KEPT}"),))
 
     @model_validator(mode="before")
     @classmethod
@@ -135,6 +166,24 @@ class Recipe(Block):
         return self
 
     @model_validator(mode="after")
+    def _sample_connects(self) -> Self:
+        if not self.sample:
+            if (self.sft and self.sft.dataset.is_sampled) or (self.rl and self.rl.dataset.is_sampled):
+                raise ValueError(
+                    "has `from: sample`, but no stage `sample`. Add that, with the problems in its `dataset`"
+                )
+            return self
+        if (model := self.sampled_model) == LOADED and not self.model.load:
+            raise ValueError("gives `sample` no model to draw from. Add `pretrain`, `model.load` or `sample.model`")
+        if model in MODEL_STAGES[1:]:
+            raise ValueError(
+                f"has `sample` draw from {model}, which is not before it. Name another run's, as RUN/STAGE"
+            )
+        if self.rl and self.sample.dataset.mix and self.rl.dataset.is_sampled and not self.rl.dataset.origin:
+            raise ValueError("has `from: sample` in RL's `mix`, and sample.dataset is a `mix` too. List all sets there")
+        return self
+
+    @model_validator(mode="after")
     def _derive_defaults(self) -> Self:
         vars(self).update({stage: self.with_derived_defaults(stage) for stage in self.stages})
         return self
@@ -157,7 +206,8 @@ def dated(recipe: Recipe, when: datetime) -> Recipe:
     def filled(name: str) -> str:
         return name.replace("{date}", f"{when:%Y-%m-%d}").replace("{time}", f"{when:%H%M}")
 
-    mixture = recipe.mixture
-    if mixture and mixture.name:
-        mixture = mixture.model_copy(update={"name": filled(mixture.name)})
-    return recipe.model_copy(update={"name": filled(recipe.name), "mixture": mixture})
+    blocks = {key: getattr(recipe, key) for key in ("mixture", "sample")}
+    named = {
+        key: each.model_copy(update={"name": filled(each.name)}) for key, each in blocks.items() if each and each.name
+    }
+    return recipe.model_copy(update={"name": filled(recipe.name), **named})

@@ -59,7 +59,7 @@ def _edition_1(block: Block) -> Iterator[tuple[str, Any]]:
     if isinstance(block, SupervisedBlock):
         yield "embedding_scale", 1.0
     if isinstance(block, RlBlock):
-        yield "check_references", False
+        yield from {"check_references": False, "retire_after": None, "unsolved_rate": None}.items()
     if isinstance(block, SandboxBlock):
         yield from _SANDBOX_1.items()
     if isinstance(block, SourceBlock):

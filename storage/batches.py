@@ -9,6 +9,7 @@ from tokenloom.storage import records
 from tokenloom.storage.allowances import Allowance
 from tokenloom.storage.arrays import IDS
 from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Checksum
 
 _TRAJECTORIES = pa.schema(
@@ -75,6 +76,8 @@ class Update:
     """How many groups were refused, by reason."""
     weights_before: Checksum | None = None
     """The checksum of the updated weights as the sampler got them. Those of version 0 are in the stage's binding."""
+    by_problem: dict[str, float] = field(default_factory=dict)
+    """Each problem's mean reward."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,7 @@ class ProblemCounts:
     secrets: int = 0
     seen_before: int = 0
     unmatched: int = 0
+    unsolved: int = 0
 
     def omissions(self) -> list[str]:
         """Returns a sentence on each kind of problem that was left out, and on what else was not used."""
@@ -175,10 +179,11 @@ class ProblemCounts:
             "as bad records": self.skipped,
             "since they hold a problem of evaluate.sets": self.contaminated,
             "since their own reference solution fails": self.failing_references,
+            "since `sample` did not solve them": self.unsolved,
             "since a stub passes their tests": self.passing_stubs,
             "since they hold a credential": self.secrets,
             "of the held-out ones, since an earlier stage trained on them": self.seen_before,
-            "since with rl.max_new_tokens they do not fit the model's context": self.overlong,
+            "since with max_new_tokens they do not fit the model's context": self.overlong,
         }
         lines = [
             f"{count:,} of {self.problems:,} problems were left out {why}." for why, count in causes.items() if count
@@ -209,17 +214,17 @@ class Screening:
     """By the same digests, for the problems whose reference needs more than the least limits."""
 
 
-def store_screening(run: RunFolder, screening: Screening) -> Screening:
+def store_screening(run: StageFolder, screening: Screening) -> Screening:
     return records.create_record(run.store, run.key("screening.json"), screening)
 
 
-def read_screening(run: RunFolder) -> Screening | None:
+def read_screening(run: StageFolder) -> Screening | None:
     return records.read_record(run.store, run.key("screening.json"), Screening)
 
 
-def write_problem_counts(run: RunFolder, counts: ProblemCounts) -> None:
+def write_problem_counts(run: StageFolder, counts: ProblemCounts) -> None:
     records.write_record(run.store, run.key("problems.json"), counts)
 
 
-def read_problem_counts(run: RunFolder) -> ProblemCounts | None:
+def read_problem_counts(run: StageFolder) -> ProblemCounts | None:
     return records.read_record(run.store, run.key("problems.json"), ProblemCounts)

@@ -1,8 +1,11 @@
 """A run's evaluation in the store: each model's results with their samples, and the scores that sum them up."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
@@ -70,12 +73,41 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Change:
+    """A mean difference, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def paired(cls, before: Sequence[float], after: Sequence[float]) -> Self:
+        """Compares rates problem by problem. The interval counts one more problem gained and one lost, as Bonett and
+        Price's does, so that a few changes in one direction prove nothing.
+        """
+        changes = [new - old for old, new in zip(before, after, strict=True)]
+        centre, half = fmean(padded := [*changes, 1, -1]), 1.96 * pstdev(padded) / math.sqrt(len(padded))
+        return cls(fmean(changes), max(-1, centre - half), min(1, centre + half))
+
+    def __str__(self) -> str:
+        return f"{100 * self.value:+.1f} ({100 * self.low:+.1f} to {100 * self.high:+.1f})"
+
+
+@dataclass(frozen=True)
 class Score:
-    """One number in the report. A rate has a 95% confidence interval."""
+    """One number in the report. A rate has a 95% confidence interval, and is the mean of `by_problem`."""
 
     name: str
     value: float
     interval: tuple[float, float] | None = None
+    by_problem: tuple[float, ...] = ()
+    problems: str = ""
+    """A digest of those problems, and of how they were graded."""
+
+    def change_from(self, before: "Score | None") -> Change | None:
+        """Returns None unless both are rates on the same problems."""
+        is_paired = before and self.by_problem and before.problems == self.problems
+        return Change.paired(before.by_problem, self.by_problem) if before and is_paired else None
 
     def __str__(self) -> str:
         if not self.interval:
@@ -121,6 +153,17 @@ class Evaluation:
         names = dict.fromkeys(name for each in sorted(shown, key=len, reverse=True) for name in each)
         header = ["", *(model.name for model in self.models)]
         return [header, *([name, *(each.get(name, "") for each in shown)] for name in names)]
+
+    def change_rows(self) -> list[list[str]]:
+        """Returns a header, and each rate's change from model to model and from the first to the last, if any has."""
+        pairs = [*pairwise(self.models), *([(self.models[0], self.models[-1])] if self.models[2:] else [])]
+        rows: dict[str, list[str]] = {}
+        for column, (before, after) in enumerate(pairs):
+            for score in after.scores:
+                if change := score.change_from(next((each for each in before.scores if each.name == score.name), None)):
+                    rows.setdefault(score.name, [""] * len(pairs))[column] = str(change)
+        header = ["change in points, paired", *(f"{before.name} to {after.name}" for before, after in pairs)]
+        return [header, *([name, *cells] for name, cells in rows.items())] if rows else []
 
     def caveats(self) -> list[str]:
         """Returns each caveat once, after the models that it concerns."""

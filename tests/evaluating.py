@@ -3,6 +3,7 @@
 from unittest import mock
 
 from tokenloom.storage.evaluations import evaluation_folder
+from tokenloom.tasks.common.workers import WorkerInfo
 from tokenloom.tasks.evaluate.tasks import Session
 from tokenloom.tasks.evaluate.worker import Worker
 from tokenloom.tasks.stages.checks import preflight
@@ -39,12 +40,15 @@ MBPP = [
 class Inline:
     """Stands in for the model's child process, which would import torch again for each test."""
 
-    def __init__(self, name, target, *arguments):
-        self._arguments, self._worker = arguments, None
+    def __init__(self, name, target, *arguments, world_size):
+        self._arguments, self._worker = (*arguments, WorkerInfo()), None
 
     def call(self, method, *arguments):
         self._worker = self._worker or Worker(*self._arguments)
         return getattr(self._worker, method)(*arguments)
+
+    def call_all(self, method, *arguments):
+        return [self.call(method, *arguments)]
 
     def __exit__(self, *_):
         pass

@@ -315,7 +315,7 @@ def decontamination_index(recipe: Recipe, stage: str) -> ProblemIndex | None:
     """Returns the index of what the stage is to leave out, if anything: `kept_out`, and what a later RL holds out."""
     block, rl = getattr(recipe, stage), recipe.rl
     sets, trained = _kept_out(block, stage), list[Problem]()
-    if rl and rl.holdout and stage != "rl" and block.edition > 1:
+    if rl and rl.holdout and stage not in ("sample", "rl") and block.edition > 1:
         with error_context(f"{stage} leaves out RL's held-out problems, unless rl.holdout is 0. rl"):
             for number, each in chain(*map(enumerate, problems_of(rl).values())):
                 problem = replace(each, name=each.name or str(number))

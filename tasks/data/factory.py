@@ -101,6 +101,8 @@ class DatasetFactory:
     @classmethod
     def _find(cls, config: DatasetConfig) -> tuple[str, "type[Any] | NamedClass"]:
         block = config.dataset
+        if block.origin and not (block.files or block.hub or block.reader):
+            raise RecipeError("`from: sample` is only for the datasets of `sft` and `rl`. Name this one's `files`.")
         if block.text and (config.mode != "pretrain" or config.kind == "repository"):
             raise RecipeError("`dataset.text` is only for a source or replay of `kind: text` or `file`. Remove it.")
         if block.folders:
@@ -176,9 +178,10 @@ def _configs(config: Any) -> dict[str, DatasetConfig]:
     schema = ProblemsBlock if mode == "rl" else DatasetBlock
     block = schema.model_validate(_get(config, "dataset"), from_attributes=True)
     kind = "prompt" if _get(_get(config, "reward"), "function") else _get(config, "kind", "text")
-    sets = block.mix or {"": block}
     needs, decodes_late = _get(config, "needs", ()), _get(config, "decodes_late", False)
-    return {name: DatasetConfig(mode, each, kind, needs, decodes_late=decodes_late) for name, each in sets.items()}
+    return {
+        name: DatasetConfig(mode, each, kind, needs, decodes_late=decodes_late) for name, each in block.sets.items()
+    }
 
 
 def _get(config: Any, key: str, default: Any = None) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tokenloom.configs.blocks import ProblemSetBlock
 from tokenloom.configs.errors import DataError, error_context
 from tokenloom.configs.evaluate import EvaluateBlock
-from tokenloom.configs.rl import RlBlock
+from tokenloom.configs.rl import ScreenedBlock
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.rng import permutation
@@ -35,7 +35,7 @@ class ParsedProblems(Dataset[Problem]):
         return iter(self._placed)
 
 
-def problems_of(block: RlBlock) -> dict[str, Dataset[Problem]]:
+def problems_of(block: ScreenedBlock) -> dict[str, Dataset[Problem]]:
     return {name: ParsedProblems(reader) for name, reader in DatasetFactory.readers(block).items()}
 
 

@@ -71,6 +71,11 @@ class Problem:
         key = {"version": 3, "texts": texts, "earlier": earlier, "tests": tests, **dict(self.limits)}
         return fingerprint(json.dumps(key, sort_keys=True))  # which escapes the lone surrogates that tests may have
 
+    @property
+    def key(self) -> str:
+        """Identifies it between stages, whatever they name it."""
+        return replace(self, name="").digest()[:16]
+
     def prompt(self, chat: bool) -> str:
         """Returns a chat model's request, or the text that any other model continues."""
         if chat or self.tests is None:

@@ -17,6 +17,7 @@ import numpy as np
 from tokenloom.configs.blocks import MODEL_STAGES
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import STAGES
+from tokenloom.storage.evaluations import Change
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.stages import Input
 from tokenloom.tasks.evaluate.runs import HELD_OUT_PASS_RATE, MIXTURE_SEED, Points, RunName, StoredRun
@@ -159,6 +160,16 @@ class Comparison:
             for name, model in run.models.items():
                 names.setdefault(name, {}).update(dict.fromkeys(model.scores))
         return {model: list(scores) for model, scores in names.items() if scores}
+
+    def changes(self, run: StoredRun, model: str) -> tuple[str, dict[str, Change]]:
+        """Returns the first run's model of that name, or else its last, and each rate's paired change from it."""
+        first = self.runs[0]
+        if run is first or not first.models:
+            return "", {}
+        name = model if model in first.models else next(each for each in reversed(self.scores) if each in first.models)
+        before, after = first.models[name].scores, run.models[model].scores
+        found = {key: change for key, score in after.items() if (change := score.change_from(before.get(key)))}
+        return f"{self.label(first)}/{name}", found
 
     def best(self) -> Best | None:
         """Ranks the groups by the last model in which they differ, on the first measure that is comparable.

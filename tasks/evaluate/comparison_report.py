@@ -71,6 +71,10 @@ def comparison_data(comparison: Comparison, metrics: Sequence[str]) -> dict[str,
                 name: {score.name: {"value": score.value, "interval": score.interval} for score in each.scores.values()}
                 for name, each in run.models.items()
             },
+            "changes": {
+                name: {score: asdict(change) for score, change in comparison.changes(run, name)[1].items()}
+                for name in run.models
+            },
         }
         for at, run in enumerate(comparison.runs)
     ]
@@ -132,6 +136,20 @@ def _tables(comparison: Comparison) -> Iterator[Table]:
         ]
         rows = [[label, *(_score(scores.get(name)) for name in names)] for label, scores in scored]
         yield Table(f"Scores of {model}", ["run", *names], rows)
+        changes = {
+            label: comparison.changes(run, model)
+            for label, run in zip(labels, runs, strict=True)
+            if model in run.models
+        }
+        if paired := [name for name in names if any(name in found for _, found in changes.values())]:
+            rows = [
+                [label, *(str(found.get(name, "-")) for name in paired)]
+                for label, (_, found) in changes.items()
+                if found
+            ]
+            yield Table(
+                f"Change in points from {max(base for base, _ in changes.values())}, paired", ["run", *paired], rows
+            )
         if comparison.has_seeds:
             rates = {name for _, scores in scored for name, score in scores.items() if score.interval}
             rows = []

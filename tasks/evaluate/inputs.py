@@ -4,10 +4,11 @@ A mixture's held-out documents are read as plain text again, so that a model wit
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from tokenloom.configs.blocks import EDITION, ProblemSetBlock
+from tokenloom.configs.blocks import EDITION, MODEL_NAME, ProblemSetBlock
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.evaluate import LOADED, EvaluateBlock
 from tokenloom.configs.rl import SandboxBlock
@@ -54,6 +55,8 @@ def grading_of(recipe: Recipe) -> dict[str, object]:
 def source_of(recipe: Recipe, model: str) -> Source:
     if model == LOADED:
         return Pretrained(str(recipe.model.load), recipe.model.revision)
+    if not re.fullmatch(MODEL_NAME, model):
+        return Pretrained(model)
     run, _, stage = model.rpartition("/")
     return RunFolder.at(Store(recipe.store), run or recipe.name, stage)
 

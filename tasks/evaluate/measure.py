@@ -5,11 +5,12 @@ crash a measurement goes on from those. A sample that an earlier result has for 
 """
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
@@ -18,11 +19,11 @@ from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.rng import sample_seed
 from tokenloom.tasks.common.workers import WorkerGroup
 from tokenloom.tasks.data.problems import Problem
-from tokenloom.tasks.evaluate.inputs import block_of, digest_of, source_of
+from tokenloom.tasks.evaluate.inputs import digest_of, source_of
 from tokenloom.tasks.evaluate.prompts import Prompt, PromptBuilder
 from tokenloom.tasks.model.samples import Passage, Request, Sample, Sampling
 from tokenloom.tasks.model.sources import read_model_config
-from tokenloom.tasks.rewards.rewards import Rate, Rewards, pass_at, pooled_rate
+from tokenloom.tasks.rewards.rewards import Rate, Rewards, chances_at, pass_at, pooled_rate
 from tokenloom.tasks.sandbox.judge import PASSED
 
 Earlier = Mapping[tuple[str, int, str], GradedSample]
@@ -51,12 +52,15 @@ class Solve:
         if solved := [each for each in self.problems if each.solution]:
             texts = [each.solution for each in solved]
             bits["references"] = model.bits_per_byte(map(builder.reference, solved), texts, model.context)
-        result = replace(_count(graded), bits_per_byte=bits, prompts=builder.describe(self.problems))
+        result = replace(tally(graded), bits_per_byte=bits, prompts=builder.describe(self.problems))
         failing = sum(each.allowance.verdict != PASSED for each in self.problems)
         folder.finish(replace(result, failing_references=failing), graded)
 
     def scores(self, result: Result) -> list[Score]:
-        rates = [_score(f"{self.label} pass@{k}", pass_at(k, result.tries[0], result.passed)) for k in self.ks]
+        rates, samples = [], max(result.tries, default=0)
+        for k in self.ks:
+            rate, each = pass_at(k, samples, result.passed), chances_at(k, samples, result.passed)
+            rates.append(rate_score(f"{self.label} pass@{k}", rate, each, self.digest))
         return rates + [Score(f"{self.label} solutions bits per byte", bits) for bits in result.bits_per_byte.values()]
 
 
@@ -78,12 +82,18 @@ class Infill:
             sum(each.completion.rstrip() == lines[name][each.sample].rstrip() for each in own)
             for name, own in _by_problem(graded).items()
         )
-        folder.finish(replace(_count(graded), exact=exact), graded)
+        folder.finish(replace(tally(graded), exact=exact), graded)
 
     def scores(self, result: Result) -> list[Score]:
+        lines = statistics.fmean(result.tries)
         return [
-            _score(f"{self.label} pass@1", pooled_rate(result.passed, result.tries)),
-            _score(f"{self.label} exact match", pooled_rate(result.exact, result.tries)),
+            rate_score(
+                f"{self.label} {name}",
+                pooled_rate(counts, result.tries),
+                (each / lines for each in counts),
+                self.digest,
+            )
+            for name, counts in {"pass@1": result.passed, "exact match": result.exact}.items()
         ]
 
 
@@ -111,20 +121,20 @@ Measurement = Solve | Infill | HeldOut
 
 
 class ScoredModel(ExitStack):
-    """A model in a worker process, which starts with the first measurement and ends with the `with` block."""
+    """A model in worker processes, which start on first use and end with the `with` block."""
 
-    def __init__(self, recipe: Recipe, name: str, rewards: Rewards) -> None:
+    def __init__(self, recipe: Recipe, name: str, rewards: Rewards, stage: str = "evaluate", ranks: int = 1) -> None:
         super().__init__()
-        self.name, self._seed, self._rewards = name, recipe.seed, rewards
-        self.block = block = block_of(recipe)
+        self.name, self._seed, self._rewards, self._stage, self._ranks = name, recipe.seed, rewards, stage, ranks
+        self.block = block = getattr(recipe, stage)
         self.source = source_of(recipe, name)
         self.digest = digest_of(self.source)
         self.prompt_builder = PromptBuilder.of(self.source, block)
         config, vocabulary = read_model_config(self.source), self.prompt_builder.vocabulary
         config = replace(config, vocab_size=max(config.vocab_size, vocabulary.special_tokens.end_of_text + 1))
         self.context = config.context
-        arguments = self.source, config, vocabulary.definition, block
-        self._worker = WorkerGroup("evaluation", "tokenloom.tasks.evaluate.worker:Worker", *arguments)
+        arguments = self.source, config, vocabulary.definition, block, stage
+        self._worker = WorkerGroup(stage, "tokenloom.tasks.evaluate.worker:Worker", *arguments, world_size=ranks)
         self.push(self._worker)
 
     def sample_and_grade(
@@ -135,7 +145,7 @@ class ScoredModel(ExitStack):
             return []
         graded, rows = folder.samples_so_far(), self.block.micro_rows or self._worker.call("enough_rows")
         with progress(self.name, len(prompts), "samples", len(graded)) as bar:
-            while upcoming := prompts[len(graded) : len(graded) + _REFILLS * rows]:
+            while upcoming := prompts[len(graded) : len(graded) + _REFILLS * rows * self._ranks]:
                 stop, batch = next(groupby(upcoming, lambda prompt: prompt.stop))
                 part = self._grade_batch(list(batch), replace(sampling, stop=stop), earlier)
                 folder.add_samples(len(graded), part)
@@ -189,12 +199,12 @@ class ScoredModel(ExitStack):
         if not prompts:
             return []
         requests = [
-            Request(ids, tuple(sample_seed(self._seed, "evaluate", each.problem.name, each.number) for each in same))
+            Request(ids, tuple(sample_seed(self._seed, self._stage, each.problem.name, each.number) for each in same))
             for ids, same in groupby(prompts, lambda prompt: prompt.ids)
         ]
         rooms = [self.context - len(each.ids) for each in prompts]
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, max(rooms)))
-        samples = [sample for group in self._worker.call("sample", requests, sampling) for sample in group]
+        samples = [each for groups in self._worker.call_all("sample", requests, sampling) for each in chain(*groups)]
         return [
             sample if len(sample.ids) <= room else replace(sample, ids=sample.ids[:room], stopped=False)
             for sample, room in zip(samples, rooms, strict=True)
@@ -205,7 +215,7 @@ def _by_problem(graded: Sequence[GradedSample]) -> dict[str, list[GradedSample]]
     return {name: list(own) for name, own in groupby(graded, lambda each: each.task_id)}
 
 
-def _count(graded: Sequence[GradedSample]) -> Result:
+def tally(graded: Sequence[GradedSample]) -> Result:
     problems = _by_problem(graded).values()
     return Result(
         tries=tuple(map(len, problems)),
@@ -214,5 +224,5 @@ def _count(graded: Sequence[GradedSample]) -> Result:
     )
 
 
-def _score(name: str, rate: Rate) -> Score:
-    return Score(name, rate.value, (rate.low, rate.high))
+def rate_score(name: str, rate: Rate, by_problem: Iterable[float] = (), problems: str = "") -> Score:
+    return Score(name, rate.value, (rate.low, rate.high), tuple(by_problem), problems)

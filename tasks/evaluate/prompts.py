@@ -8,7 +8,7 @@ from typing import Self
 from tokenizers import Tokenizer
 
 from tokenloom.configs.errors import DataError
-from tokenloom.configs.evaluate import EvaluateBlock
+from tokenloom.configs.evaluate import EvaluateBlock, SampleBlock
 from tokenloom.tasks.data.chat import Prompter, as_paragraphs
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.problems import Problem
@@ -42,13 +42,13 @@ class PromptBuilder:
     """Prompts one model. `first` holds the ids that begin a plain text, such as a BOS token."""
 
     prompter: Prompter
-    block: EvaluateBlock
+    block: EvaluateBlock | SampleBlock
     first: tuple[int, ...]
     is_loaded: bool
     can_infill: bool
 
     @classmethod
-    def of(cls, source: Source, block: EvaluateBlock) -> Self:
+    def of(cls, source: Source, block: EvaluateBlock | SampleBlock) -> Self:
         """Reads the tokenizer. A loaded model's text begins as its own has it, and gets no token that it never had."""
         prompter = start_prompter(source)
         prompter = replace(prompter, chat=prompter.chat and block.prompts != "plain")
@@ -128,6 +128,12 @@ class PromptBuilder:
             return sample.join(prompt.frame)
         sample = with_opened_reasoning(self.vocabulary.decode(prompt.ids), sample)
         return program_of(prompt.problem, sample, self.prompter.chat)
+
+    def answer(self, prompt: Prompt, sample: str) -> str:
+        """Returns a sample as an assistant would say it. Bare code becomes the whole program, in a fence."""
+        if not prompt.frame and (self.prompter.chat or not prompt.problem.asks_for_code):
+            return with_opened_reasoning(self.vocabulary.decode(prompt.ids), sample).strip()
+        return _FENCE + self.program(prompt, sample).strip("\n").rstrip() + "\n```"
 
     def _ids(self, problem: Problem, code: str) -> tuple[int, ...]:
         """Returns the prompt, up to the end of the `code` that the answer has so far."""

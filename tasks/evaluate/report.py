@@ -19,15 +19,15 @@ from tokenloom.tasks.data.decontaminate import Match, ProblemIndex, stored_probl
 from tokenloom.tasks.data.problem_sets import ProblemSet
 from tokenloom.tasks.evaluate.inputs import Source, block_of
 from tokenloom.tasks.evaluate.measure import NO_ROOM
-from tokenloom.tasks.train.cards import Ancestor, decontaminated_against, lineage, mixtures_of
+from tokenloom.tasks.train.cards import Ancestor, decontaminated_against, lineage, mixtures_of, samples_of
 from tokenloom.tasks.train.trained import trained_texts
 
 _UNKNOWN_START = "It goes back to a loaded model, whose training data may hold these problems."
 
 
 def report_page(run: str, evaluation: Evaluation) -> str:
-    header, *rows = evaluation.rows()
-    parts = [f"# Evaluation of {escaped(run)}", table(header, rows)]
+    tables = filter(None, [evaluation.rows(), evaluation.change_rows()])
+    parts = [f"# Evaluation of {escaped(run)}", *(table(header, rows) for header, *rows in tables)]
     if caveats := evaluation.caveats():
         parts.append("\n".join(f"- {escaped(line)}" for line in caveats))
     parts.append(escaped(evaluation.method))
@@ -105,6 +105,8 @@ class Caveats:
             found.append(_UNKNOWN_START)
         elif not first or any(key.endswith(".from") for key in first) or not mixtures:
             found.append("Some of what it was trained on is no longer in the store, and may have held these problems.")
+        elif any("sample.model" in each.inputs for each in samples_of(stages).values()):
+            found.append("It learned from the samples of a loaded model, whose training data may hold these problems.")
         return found
 
     def _of_mixture(self, name: str, binding: Binding) -> Iterator[str]:

@@ -1,11 +1,13 @@
-"""The worker process that holds the model being scored. It is apart from the rest, which must not import torch."""
+"""The worker process that holds the model that answers. It is apart from the rest, which must not import torch."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from tokenloom.configs.evaluate import EvaluateBlock
+from tokenloom.configs.evaluate import SamplingBlock
+from tokenloom.tasks.common.resources import cores
+from tokenloom.tasks.common.workers import WorkerInfo
 from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import summed_loss
@@ -15,23 +17,35 @@ from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Passage, Request, Sample, Sampling
 from tokenloom.tasks.model.sources import ModelSource
 from tokenloom.tasks.model.weights import read_decoder
+from tokenloom.tasks.train.distributed import Ranks
 
 _LOSS_TOKENS = 512
 
 
 class Worker:
-    def __init__(self, source: ModelSource, config: ModelConfig, tokenizer: bytes, block: EvaluateBlock) -> None:
-        device = choose_device(block.device, block.threads)
+    def __init__(
+        self,
+        source: ModelSource,
+        config: ModelConfig,
+        tokenizer: bytes,
+        block: SamplingBlock,
+        stage: str,
+        worker: WorkerInfo,
+    ) -> None:
+        threads = block.threads or (max(1, cores() // worker.world_size) if worker.world_size > 1 else None)
+        device = choose_device(block.device, threads, worker.rank)
+        self._ranks = Ranks(device, worker.rank, worker.world_size)
         dtype = sampling_precision(block.precision, device)
         self._model = read_decoder(source, config).place_for_sampling(device, dtype)
-        work, place = Decoding("evaluate", config, 1, 1, block.micro_rows), describe(device, dtype, block.memory_gb)
+        work = Decoding(stage, config, 1, 1, block.micro_rows)
+        place = describe(device, dtype, block.memory_gb, worker.world_size)
         self._sampler = DecoderSampler(self._model, Vocabulary(tokenizer).decode, work=work, device=place)
 
     def enough_rows(self) -> int:
         return ENOUGH_SAMPLES[self._model.device.type]
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        return self._sampler.sample(requests, sampling)
+        return self._sampler.sample(requests[self._ranks.share_of(len(requests))], sampling)
 
     @torch.no_grad()
     def bits(self, passages: Sequence[Passage]) -> float:

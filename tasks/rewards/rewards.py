@@ -191,10 +191,13 @@ def pass_rate(problems: Sequence[Sequence[bool]]) -> Rate:
     return _rate([statistics.fmean(each) for each in problems], [1] * len(problems), sum(map(len, problems)))
 
 
+def chances_at(k: int, samples: int, passed: Sequence[int]) -> list[float]:
+    """Returns each problem's unbiased estimate of pass@k, from how many of its `samples` passed."""
+    return [1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed]
+
+
 def pass_at(k: int, samples: int, passed: Sequence[int]) -> Rate:
-    """Returns the unbiased estimate of pass@k, from how many of each problem's `samples` passed."""
-    chances = [1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed]
-    return _rate(chances, [1] * len(passed), len(passed) * samples / k)
+    return _rate(chances_at(k, samples, passed), [1] * len(passed), len(passed) * samples / k)
 
 
 def pooled_rate(passed: Sequence[int], tries: Sequence[int]) -> Rate:

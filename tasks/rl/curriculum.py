@@ -1,7 +1,7 @@
 """Which problems each batch poses. Batches walk through the problems in epochs, each shuffled anew.
 
-A problem teaches only while its samples differ in reward. So a recipe may retire those that are always solved, and pass
-over some turns of those that never are. Batch k goes by the scores up to batch k - max_lag - 1, which are stored before
+A problem teaches only while its samples differ in reward. So those that are always solved are retired, and those that
+never are lose some turns. Batch k goes by the scores up to batch k - max_lag - 1, which are stored before
 its rollout starts, so neither timing nor a restart changes what is posed.
 """
 
@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tokenloom.configs.errors import TokenloomError
 from tokenloom.storage.batches import Score
 from tokenloom.tasks.common.rng import chance, permutation
 
@@ -73,11 +72,9 @@ class Curriculum:
                 self._unsolved.add(problem)
 
     def _choose(self) -> Posed:
-        if len(self._retired) == self._distinct:
-            raise TokenloomError(
-                f"RL has retired all {self._distinct:,} problems, since the model always solves them. Set "
-                f"rl.batches={len(self._batches)} to keep this model, or add harder ones and run with --restart rl."
-            )
+        if len(self._retired) == self._distinct:  # they all come back, and `rl.patience` says when to give up
+            self._retired.clear()
+            self._solved_in_a_row.clear()
         indexes: list[int] = []
         while len(indexes) < self._groups:
             epoch, at = divmod(self._place, len(self._problems))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokenloom.configs.errors import DataError
+from tokenloom.configs.evaluate import SampleBlock
 from tokenloom.configs.rl import RlBlock
 from tokenloom.storage.batches import ProblemCounts, Screening
 from tokenloom.storage.runs import Tally
@@ -18,7 +19,7 @@ from tokenloom.tasks.data.decontaminate import CONTAMINATED
 from tokenloom.tasks.data.mixing import is_held_out, mixed, tally_of, weighted
 from tokenloom.tasks.data.problem_sets import problems_of
 from tokenloom.tasks.data.problems import Problem
-from tokenloom.tasks.rl.screening import FAILING_REFERENCE, PASSING_STUB, SECRET, SEEN_BEFORE, keyed
+from tokenloom.tasks.rl.screening import FAILING_REFERENCE, PASSING_STUB, SECRET, SEEN_BEFORE, UNSOLVED, keyed
 
 _OVERLONG = "no room for an answer"
 
@@ -40,7 +41,7 @@ class Problems:
 
 
 def load_problems(
-    block: RlBlock, prompter: Prompter, context: int, seed: int, screening: Screening | None = None
+    block: RlBlock | SampleBlock, prompter: Prompter, context: int, seed: int, screening: Screening | None = None
 ) -> Problems:
     """Reads the problems, encodes their prompts, and splits them into training and held-out ones.
 
@@ -65,8 +66,8 @@ def load_problems(
                 "Add problems, or see what became of these with `tokenloom preview`."
             )
         raise DataError(
-            f"No problem to train on fits: beside rl.max_new_tokens, the model's context has room for {room:,} tokens "
-            "of prompt. Lower rl.max_new_tokens, or use shorter problems."
+            f"No problem to train on fits: beside {block.stage}.max_new_tokens, the model's context has room for "
+            f"{room:,} tokens of prompt. Lower {block.stage}.max_new_tokens, or use shorter problems."
         )
     training = [encoded[index] for index in mixed(members, block.dataset, seed)]
     held_out = [held_out[index] for index in permutation(len(held_out), "held out")]
@@ -106,6 +107,7 @@ def count_problems(tallies: Sequence[Tally], measured: int, screening: Screening
         passing_stubs=dropped.pop(PASSING_STUB, 0),
         secrets=dropped.pop(SECRET, 0),
         seen_before=dropped.pop(SEEN_BEFORE, 0),
+        unsolved=dropped.pop(UNSOLVED, 0),
         unmatched=dropped.pop(Unmatched.reason, 0),
         skipped=dropped.total(),
         unchecked=screening.unchecked,

@@ -1,4 +1,4 @@
-"""Which of RL's problems are left out, and which limits the others get.
+"""Which problems RL and `sample` leave out, and which limits the others get.
 
 A verdict can vary near the sandbox's limits, so this is decided once and stored.
 """
@@ -8,13 +8,16 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.configs.errors import DataError, damage_remedy, error_context
-from tokenloom.configs.rl import RewardBlock, RlBlock
+from tokenloom.configs.evaluate import SampleBlock
+from tokenloom.configs.rl import RewardBlock, RlBlock, ScreenedBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.storage.allowances import Allowance
 from tokenloom.storage.batches import LeftOut, Screening, read_screening, store_screening
 from tokenloom.storage.mixtures import Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import run_folder
+from tokenloom.storage.samples import sample_folder
+from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.data.dataset import Dataset
 from tokenloom.tasks.data.decontaminate import CONTAMINATED, ProblemIndex, decontamination_index
 from tokenloom.tasks.data.mixing import is_held_out
@@ -29,7 +32,7 @@ from tokenloom.tasks.train.start import StageModel
 from tokenloom.tasks.train.trained import trained_texts
 
 FAILING_REFERENCE, PASSING_STUB, SECRET = "its reference fails", "a stub passes its tests", "holds a credential"
-SEEN_BEFORE = "held out, but trained on before"
+SEEN_BEFORE, UNSOLVED = "held out, but trained on before", "not solved by `sample`"
 
 
 def keyed(dataset: Dataset[Problem], name: str) -> Iterator[tuple[str, Unit, int, Problem]]:
@@ -39,14 +42,18 @@ def keyed(dataset: Dataset[Problem], name: str) -> Iterator[tuple[str, Unit, int
         yield fingerprint([problem.name, problem.task, problem.reference, *place])[:16], unit, position, problem
 
 
-def needs_screening(recipe: Recipe) -> bool:
-    return not read_screening(run_folder(recipe, "rl"))
+def _folder_of(recipe: Recipe, stage: str) -> StageFolder:
+    return sample_folder(recipe) if stage == "sample" else run_folder(recipe, stage)
 
 
-def freeze_screening(recipe: Recipe) -> Screening:
+def needs_screening(recipe: Recipe, stage: str = "rl") -> bool:
+    return not read_screening(_folder_of(recipe, stage))
+
+
+def freeze_screening(recipe: Recipe, stage: str = "rl") -> Screening:
     """Screens every problem, and stores the result."""
-    block, (left_out, kept) = _block_of(recipe), _by_text(recipe)
-    left_out |= _seen_before(recipe, kept)
+    block, (left_out, kept) = _block_of(recipe, stage), _by_text(recipe, stage)
+    left_out |= _seen_before(recipe, kept) if block.holdout else {}
     kept = {key: problem for key, problem in kept.items() if key not in left_out}
     code = {key: problem for key, problem in kept.items() if problem.asks_for_code and not block.reward.function}
     allowances = {}
@@ -59,18 +66,18 @@ def freeze_screening(recipe: Recipe) -> Screening:
             allowances[key] = found
     solved = sum(bool(problem.reference) for problem in code.values())
     counts = (solved, len(code) - solved) if block.check_references else (0, 0)
-    return store_screening(run_folder(recipe, "rl"), Screening(left_out, *counts, allowances))
+    return store_screening(_folder_of(recipe, stage), Screening(left_out, *counts, allowances))
 
 
-def screening_of(recipe: Recipe) -> Screening:
+def screening_of(recipe: Recipe, stage: str = "rl") -> Screening:
     """Returns the stored screening. Before a run has made it, as in `preview` and `probe`, no program is run."""
-    return read_screening(run_folder(recipe, "rl")) or Screening(_by_text(recipe)[0])
+    return read_screening(_folder_of(recipe, stage)) or Screening(_by_text(recipe, stage)[0])
 
 
-def check_screening(recipe: Recipe) -> None:
+def check_screening(recipe: Recipe, stage: str) -> None:
     """Raises if screening would leave nothing to train on. It stops at the first problem that is left."""
-    block, index, first = _block_of(recipe), decontamination_index(recipe, "rl"), None
-    with error_context("rl"), Rewards(RewardBlock(), block.sandbox, chat=False) as rewards:
+    block, index, first = _block_of(recipe, stage), decontamination_index(recipe, stage), None
+    with error_context(stage), Rewards(RewardBlock(), block.sandbox, chat=False) as rewards:
         for dataset in problems_of(block).values():
             for unit, position, problem in dataset.placed():
                 if is_held_out(problem, block.holdout, block.edition):
@@ -85,23 +92,26 @@ def check_screening(recipe: Recipe) -> None:
             key = {CONTAMINATED: "decontaminate", SECRET: "secrets"}.get(first[1], "check_references")
             raise DataError(
                 f"No problem is left to train on. The first that was left out is {first[0]} "
-                f"Correct the problems or add others. To keep such problems, set rl.{key} to false."
+                f"Correct the problems or add others. To keep such problems, set {stage}.{key} to false."
             )
 
 
-def _block_of(recipe: Recipe) -> RlBlock:
-    assert recipe.rl
-    return recipe.rl
+def _block_of(recipe: Recipe, stage: str) -> RlBlock | SampleBlock:
+    return getattr(recipe, stage)
 
 
-def _by_text(recipe: Recipe) -> tuple[dict[str, LeftOut], dict[str, Problem]]:
+def _by_text(recipe: Recipe, stage: str) -> tuple[dict[str, LeftOut], dict[str, Problem]]:
     """Returns by key those that are left out for what they hold, and the others."""
-    block, index, left_out, kept = _block_of(recipe), decontamination_index(recipe, "rl"), {}, {}
-    with error_context("rl"):
+    block, index, left_out, kept = _block_of(recipe, stage), decontamination_index(recipe, stage), {}, {}
+    with error_context(stage):
+        solved = sample_folder(recipe).solved() if block.dataset.is_sampled else set()
         for name, dataset in problems_of(block).items():
+            is_sampled = block.dataset.origin or block.dataset.sets[name].origin
             for key, _, _, problem in keyed(dataset, name):
                 if found := _held_text(block, index, problem):
                     left_out[key] = found
+                elif is_sampled and problem.key not in solved:
+                    left_out[key] = LeftOut(UNSOLVED, "none of its samples passed.")
                 else:
                     kept[key] = problem
     return left_out, kept
@@ -109,7 +119,7 @@ def _by_text(recipe: Recipe) -> tuple[dict[str, LeftOut], dict[str, Problem]]:
 
 def _seen_before(recipe: Recipe, problems: dict[str, Problem]) -> dict[str, LeftOut]:
     """Returns the held-out problems that the starting model was trained on, as when RL was added after SFT."""
-    block = _block_of(recipe)
+    block = _block_of(recipe, "rl")
     stages = [each for each in StageModel(recipe, "rl").ancestors if each.folder.stage != "pretrain"]
     held = {key: each for key, each in problems.items() if is_held_out(each, block.holdout, block.edition)}
     if block.edition == 1 or not (stages and held):
@@ -123,7 +133,7 @@ def _seen_before(recipe: Recipe, problems: dict[str, Problem]) -> dict[str, Left
     return {key: LeftOut(SEEN_BEFORE, f"it is held out, and {name} trained on it.") for key, name in found.items()}
 
 
-def _held_text(block: RlBlock, index: ProblemIndex | None, problem: Problem) -> LeftOut | None:
+def _held_text(block: ScreenedBlock, index: ProblemIndex | None, problem: Problem) -> LeftOut | None:
     asked = [*(str(turn.content) for turn in problem.earlier), problem.task, problem.reference]
     if index and (match := index.first("\n".join(asked))):
         return LeftOut(CONTAMINATED, f"it holds {match}.")
@@ -138,7 +148,7 @@ def _held_text(block: RlBlock, index: ProblemIndex | None, problem: Problem) -> 
     return None
 
 
-def _by_running(block: RlBlock, rewards: Rewards, problem: Problem) -> LeftOut | Allowance:
+def _by_running(block: RlBlock | SampleBlock, rewards: Rewards, problem: Problem) -> LeftOut | Allowance:
     allowance = problem.allowance
     if problem.reference and (block.check_references or needs_measuring(rewards, problem)):
         allowance = measure_reference(rewards, problem)

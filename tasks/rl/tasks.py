@@ -16,8 +16,8 @@ from tokenloom.tasks.train.tasks import show_log
 
 
 @stage_task("screen")
-def screen(recipe: Recipe) -> None:
-    screening = freeze_screening(recipe)
+def screen(recipe: Recipe, stage: str = "rl") -> None:
+    screening = freeze_screening(recipe, stage)
     get_run_logger().info("Ran %s.", counted(screening.checked, "reference solutions"))
 
 

@@ -141,6 +141,7 @@ class TrainerRank:
             figures=_sample_metrics(trained, batch) | metrics,
             refusals=dict(Counter(filter(None, refusals.values()))),
             weights_before=self._checksum,
+            by_problem={own[0].problem: statistics.fmean(each.reward or 0 for each in own) for own in groups.values()},
         )
         self._state = TrainState(
             step=batch + 1,

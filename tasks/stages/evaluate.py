@@ -8,14 +8,14 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from tokenloom.configs.errors import RecipeError, TokenloomError, error_context
-from tokenloom.configs.evaluate import EvaluateBlock
+from tokenloom.configs.evaluate import LOADED, EvaluateBlock
+from tokenloom.configs.schema import Recipe
 from tokenloom.storage.evaluations import EvaluationFolder, evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.common.text import columns, counted
 from tokenloom.tasks.data.problem_sets import read_sets, reader_of
 from tokenloom.tasks.evaluate.inputs import block_of, is_current, sandbox_of, source_of
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
-from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.memory import Decoding, Fit, Machine
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.rewards.rewards import check_sandbox
@@ -58,7 +58,7 @@ class EvaluateStage(Stage):
         recipe, block = self.recipe, self.block
         for model in recipe.scored_models:
             if model not in pending:
-                self._check_model(model)
+                check_model(recipe, model, self.name, "evaluate.models")
         if recipe.measures_held_out and "mixture" not in pending and not mixture_folder(recipe).is_whole():
             raise RecipeError(
                 "evaluate measures the mixture's held-out documents, and the mixture is not finished. "
@@ -90,29 +90,7 @@ class EvaluateStage(Stage):
         return [f"evaluate.sets.{name}: {each}" for name, block in sets for each in reader_of(block).left_out()]
 
     def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
-        block = self.block
-        device, _ = machine(block.device, 1, block.precision, block.memory_gb)
-        config = max(map(self._planned, self.recipe.scored_models), key=lambda each: each.parameters)
-        tokens = min(config.context, USUAL_PROMPT + block.max_new_tokens)
-        yield self.name, Decoding(self.name, config, tokens, sys.maxsize, block.micro_rows).fit(device)
-
-    def _planned(self, model: str) -> ModelConfig:
-        if model in self.recipe.stages:
-            return planned_model(self.recipe, model)
-        return existing_model(self.recipe, source_of(self.recipe, model))
-
-    def _check_model(self, model: str) -> None:
-        source = source_of(self.recipe, model)
-        if isinstance(source, Pretrained):
-            with error_context("model.load"):
-                read_model_config(source)
-                source.digest()
-                PromptBuilder.of(source, self.block).prompter.encode("")
-        elif not (stage_of(self.recipe, model).is_done() if model in self.recipe.stages else source.model()):
-            raise RecipeError(
-                f"evaluate scores {model}, but {source.location} has no finished model. Run that stage first, or name "
-                "the models to score in `evaluate.models`, as in [pretrain]."
-            )
+        yield self.name, sampling_fit(self.recipe, self.name, self.recipe.scored_models, machine)
 
     def verification(self, arguments: str) -> Iterator[Check]:
         for result in self.folder.finished_results():
@@ -133,7 +111,7 @@ class EvaluateStage(Stage):
         evaluation = self.folder.evaluation()
         assert evaluation
         yield self.title
-        yield columns(evaluation.rows())
+        yield from map(columns, filter(None, [evaluation.rows(), evaluation.change_rows()]))
         yield textwrap.fill(evaluation.method, 118, initial_indent="  ", subsequent_indent="  ")
         for caveat in evaluation.caveats():
             yield textwrap.fill(caveat, 118, initial_indent="  ", subsequent_indent="    ")
@@ -152,3 +130,31 @@ class EvaluateStage(Stage):
 
     def preview(self) -> Preview:
         raise RecipeError("evaluate trains on nothing. Its prompts are stored with its samples. Name another stage.")
+
+
+def sampling_fit(recipe: Recipe, stage: str, models: Sequence[str], machine: Machine, ranks: int | None = 1) -> Fit:
+    """Returns how many samples of the largest model run at once."""
+    block = getattr(recipe, stage)
+    device, _ = machine(block.device, ranks, block.precision, block.memory_gb)
+    configs = (
+        planned_model(recipe, each) if each in recipe.stages else existing_model(recipe, source_of(recipe, each))
+        for each in models
+    )
+    config = max(configs, key=lambda each: each.parameters)
+    tokens = min(config.context, USUAL_PROMPT + block.max_new_tokens)
+    return Decoding(stage, config, tokens, sys.maxsize, block.micro_rows).fit(device)
+
+
+def check_model(recipe: Recipe, model: str, stage: str, key: str) -> None:
+    """Raises unless a model that the stage samples from, and that `key` names, is there and can be prompted."""
+    source = source_of(recipe, model)
+    if isinstance(source, Pretrained):
+        with error_context("model.load" if model == LOADED else key):
+            read_model_config(source)
+            source.digest()
+            PromptBuilder.of(source, getattr(recipe, stage)).prompter.encode("")
+    elif not (stage_of(recipe, model).is_done() if model in recipe.stages else source.model()):
+        raise RecipeError(
+            f"{stage} needs {model}, but {source.location} has no finished model. Run that stage first, or name "
+            f"another in `{key}`."
+        )

@@ -43,6 +43,7 @@ class Entry:
 REGISTRY = {
     "mixture": Entry("Mixture", "mixture:MixtureStage", "mixture:materialize", "Build the mixture's shards."),
     "pretrain": Entry("Pretraining", "supervised:PretrainStage", "training:pretrain", "Pretrain on the mixture."),
+    "sample": Entry("Sampling", "sample:SampleStage", "sample:sample", "Draw answers, and keep those that pass."),
     "sft": Entry("SFT", "supervised:SftStage", "training:sft", "Fine-tune on conversations."),
     "rl": Entry(
         "RL", "rl:RlStage", "rl:rl", "Train on programming problems, rewarded by their tests or by your own function."

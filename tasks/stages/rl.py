@@ -1,17 +1,19 @@
 """RL as a stage. Its work is in `tasks/rl/`, and its flow in `flows/rl.py`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-
-import numpy as np
+from itertools import groupby
+from statistics import fmean, variance
 
 from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.rl import RlBlock
-from tokenloom.storage.batches import BatchFolder, read_problem_counts
+from tokenloom.storage.batches import BatchFolder, Update, read_problem_counts
+from tokenloom.storage.evaluations import Change
 from tokenloom.storage.records import read_table
 from tokenloom.storage.runs import TrainState
 from tokenloom.tasks.common.text import columns, counted, printable
+from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.dataset import Dataset
 from tokenloom.tasks.data.problem_sets import problems_of
 from tokenloom.tasks.data.problems import Problem
@@ -19,15 +21,39 @@ from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.flops import FORWARD
 from tokenloom.tasks.model.memory import Fit, Machine, Reinforcing, share_a_device
 from tokenloom.tasks.rewards.rewards import check_reward_function, check_sandbox
-from tokenloom.tasks.rl.problems import load_problems
+from tokenloom.tasks.rl.problems import EncodedProblem, load_problems
 from tokenloom.tasks.rl.screening import check_screening, needs_screening, screening_of
 from tokenloom.tasks.stages.base import Check, Example, Preview, StageInput
 from tokenloom.tasks.stages.machines import USUAL_PROMPT
 from tokenloom.tasks.stages.sizes import planned_model
-from tokenloom.tasks.stages.training import TrainingStage
+from tokenloom.tasks.stages.training import DatasetStage, TrainingStage
 
 
-class RlStage(TrainingStage):
+class ProblemStage(DatasetStage):
+    """A stage that screens problems, and grades a model's answers to them."""
+
+    def datasets(self, image_size: int | None = None) -> dict[str, Dataset[Problem]]:
+        return problems_of(self.block)
+
+    def check_grading(self) -> None:
+        if (reward := self.block.reward).function:
+            check_reward_function(reward.function, reward.timeout_seconds)
+        elif any(problem.asks_for_code for dataset in self.datasets().values() for problem in dataset):
+            check_sandbox(self.block.sandbox, f"{self.name}.sandbox")
+        if self.is_restarting or needs_screening(self.recipe, self.name):
+            check_screening(self.recipe, self.name)
+
+    def omissions(self) -> Iterator[str]:
+        counts = read_problem_counts(self.folder)
+        return (f"  {printable(line)}" for line in (counts.omissions() if counts else ()))
+
+    def preview_of(self, prompter: Prompter, context: int, ids: Callable[[EncodedProblem], Sequence[int]]) -> Preview:
+        problems = load_problems(self.block, prompter, context, self.recipe.seed, screening_of(self.recipe, self.name))
+        texts = ((each.problem.name, prompter.vocabulary.decode(ids(each))) for each in problems.in_order)
+        return Preview((Example(f"problem {name}", [(text, False)]) for name, text in texts), lambda: problems.tallies)
+
+
+class RlStage(ProblemStage, TrainingStage):
     """Unlike the other stages it can be extended: raising `rl.batches` makes a finished one unfinished again."""
 
     steps_are_called = "batches"
@@ -49,9 +75,6 @@ class RlStage(TrainingStage):
         if function := self.block.reward.function:
             yield StageInput.of_function("rl.reward.function", function)
 
-    def datasets(self, image_size: int | None = None) -> dict[str, Dataset[Problem]]:
-        return problems_of(self.block)
-
     def check_data(self, pending: Sequence[str]) -> None:
         block = self.block
         self.check_records()
@@ -67,12 +90,7 @@ class RlStage(TrainingStage):
                 f"rl.max_new_tokens is {block.max_new_tokens:,}, which leaves no room for a prompt in the model's "
                 f"context of {context:,} tokens. Lower it."
             )
-        if block.reward.function:
-            check_reward_function(block.reward.function, block.reward.timeout_seconds)
-        elif any(problem.asks_for_code for dataset in self.datasets().values() for problem in dataset):
-            check_sandbox(block.sandbox, "rl.sandbox")
-        if self.is_restarting or needs_screening(self.recipe):
-            check_screening(self.recipe)
+        self.check_grading()
 
     def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
         block = self.block
@@ -127,23 +145,57 @@ class RlStage(TrainingStage):
             yield "its 95% interval", *(f"{each['low']:.1%} to {each['high']:.1%}" for each in ends)
 
     def outcome(self, state: TrainState) -> Iterator[str]:
-        rows = [("", "before", "after"), *self.held_out_rows(state)]
-        updates = [BatchFolder.training(self.folder, batch).update() for batch in (0, state.step - 1)]
-        rows.append(("reward, first and last batch", *(f"{each.reward:.2f}" if each else "" for each in updates)))
-        yield columns(rows)
+        updates = [each for batch in range(state.step) if (each := BatchFolder.training(self.folder, batch).update())]
+        first, last = early_and_late(updates)
+        rewards = [("reward, early and late", f"{fmean(first):.2f}", f"{fmean(last):.2f}")] if updates else []
+        yield columns([("", "before", "after"), *self.held_out_rows(state), *rewards])
+        change = self._held_out_change(state)
+        if change:
+            yield f"  Paired by problem, the held-out pass rate changed by {change} points."
+        if all(each.loss is None for each in updates):
+            yield "  Warning: no group's samples differed in reward, so RL changed no weight. See `tokenloom probe`."
+        elif not (change and change.low > 0) and not has_risen(first, last):
+            yield (
+                "  Warning: the reward has not moved beyond its noise. Raise rl.batches or rl.learning_rate, or see "
+                "with `tokenloom probe` whether the problems suit the model."
+            )
         if counts := read_problem_counts(self.folder):
-            trained = counted(counts.training, "problems")
-            yield f"  It trained on {trained}, with {counts.measured:,} held out for the pass rate."
-            yield from (f"  {printable(line)}" for line in counts.omissions())
+            groups, pool = counted(state.step * self.block.groups, "groups"), counted(counts.training, "problems")
+            yield f"  It drew {groups} from {pool}, with {counts.measured:,} held out for the pass rate."
+        yield from self.omissions()
+
+    def _held_out_change(self, state: TrainState) -> Change | None:
+        folders = [BatchFolder.held_out(self.folder, version) for version in (0, state.step)]
+        if not all(each.has_scores() for each in folders):
+            return None
+        before, after = (
+            [fmean(each.passed for each in group) for _, group in groupby(folder.scores(), lambda each: each.group_id)]
+            for folder in folders
+        )
+        return Change.paired(before, after) if len(before) == len(after) else None
 
     def preview(self) -> Preview:
         model = self.previewed_model()
-        prompter, context = model.prompter, model.config.context
-        problems = load_problems(self.block, prompter, context, self.recipe.seed, screening_of(self.recipe))
-        examples = (
-            Example(
-                f"problem {each.problem.name}", [(prompter.vocabulary.decode(np.array(each.prompt, np.int32)), False)]
-            )
-            for each in problems.in_order
-        )
-        return Preview(examples, lambda: problems.tallies)
+        return self.preview_of(model.prompter, model.config.context, lambda each: each.prompt)
+
+
+def early_and_late(updates: Sequence[Update]) -> tuple[list[float], list[float]]:
+    """Returns the rewards of each problem's first and last group, or else of the first and last third of the batches.
+
+    Once problems come again, the batches' own rewards also rise because unsolved problems are posed less often.
+    """
+    first: dict[str, float] = {}
+    last: dict[str, float] = {}
+    for problem, reward in (pair for update in updates for pair in update.by_problem.items()):
+        (last if problem in first else first)[problem] = reward
+    if 4 * len(last) > len(first) > 1:
+        return [first[problem] for problem in last], list(last.values())
+    rewards, third = [each.reward for each in updates], math.ceil(len(updates) / 3)
+    return rewards[:third], rewards[-third:]
+
+
+def has_risen(first: Sequence[float], last: Sequence[float]) -> bool:
+    """Whether the later rewards' mean is above the earlier ones' by over two standard errors."""
+    return len(first) > 1 and fmean(last) - fmean(first) > 2 * math.sqrt(
+        (variance(first) + variance(last)) / len(first)
+    )

@@ -207,6 +207,11 @@ class SftStage(SupervisedStage):
         return [*super().file_warnings(), *(f"{self.name}.replay.dataset: {each}" for each in left_out)]
 
     def check_data(self, pending: Sequence[str]) -> None:
+        if self.is_sampled and "sample" in pending:  # only its other sets are there yet
+            if others := {name: each for name, each in self.block.dataset.sets.items() if not each.origin}:
+                block = self.block.filled(dataset=self.block.dataset.filled(mix=others))
+                replace(self, recipe=self.recipe.filled(sft=block)).check_data(pending)
+            return
         image_size = self.check_images()
         if self.is_restarting or not read_prepared(self.folder):
             packs_at_once = self.name == pending[0] and not self.is_restarting

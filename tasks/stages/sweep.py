@@ -35,7 +35,7 @@ from tokenloom.tasks.stages.resolve import resolve
 
 MAX_VARIANTS = 1000
 _NAME_CHARS, _VALUE_CHARS = 100, 24
-_NOT_SWEPT = ("name", "store", "extends", "mixture.name")
+_NOT_SWEPT = ("name", "store", "extends", "mixture.name", "sample.name")
 _TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|.""", re.DOTALL)  # a string, or a character
 
 
@@ -147,6 +147,8 @@ def _variant(recipe: Recipe, values: dict[str, str]) -> Variant:
     # The mixture has a name of its own, and is built within the run of the stage after it.
     name = name_up_to(len(STAGES))
     owners = {stage: name_up_to(STAGES.index(stage)) for stage in recipe.stages if stage != "mixture"}
+    if recipe.sample and recipe.sample.name and owners["sample"] == recipe.name:
+        owners["sample"] = recipe.sample.name
     if recipe.mixture:
         owners = {"mixture": next(iter(owners.values()), name)} | owners
     return Variant(name, values, recipe, owners)
@@ -206,6 +208,9 @@ def _recipe_of(run: str, recipe: Recipe, owners: Mapping[str, str]) -> Recipe:
             changes[stage] = None
         elif stage in owners and (start := recipe.start_of(stage)):
             changes[stage] = getattr(recipe, stage).model_copy(update={"start": model_name(*start)})
+    if recipe.sample:
+        model = model_name(recipe.name, "pretrain") if recipe.sampled_model == "pretrain" else recipe.sampled_model
+        changes["sample"] = recipe.sample.model_copy(update={"name": owners["sample"], "model": model})
     if recipe.evaluate and recipe.scored_models:  # every run keeps the block, since `decontaminate` reads its sets
         parts = (model.rpartition("/") for model in recipe.scored_models)
         models = [stage if stage == LOADED else model_name(of_run or recipe.name, stage) for of_run, _, stage in parts]

@@ -1,6 +1,6 @@
 """What the stages that end in a model share: a starting model, checkpoints, devices, and datasets of records.
 
-`supervised.py` and `rl.py` have the subclasses.
+`supervised.py`, `rl.py` and `sample.py` have the subclasses.
 """
 
 from abc import abstractmethod
@@ -16,6 +16,7 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.errors import DataError, RecipeError, error_context
 from tokenloom.storage.records import create_record
 from tokenloom.storage.runs import Checkpoint, RunFolder, TrainState, run_folder
+from tokenloom.storage.samples import sample_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.progress import short
@@ -29,17 +30,88 @@ from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.stages.base import Check, Stage, StageInput
 from tokenloom.tasks.stages.machines import check_memory
 from tokenloom.tasks.stages.mixture import MixtureStage
+from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.sizes import Unknown, planned_model
 from tokenloom.tasks.train.start import DESCRIPTION, StageModel, start_of
 
 
-class TrainingStage(Stage):
+class DatasetStage(Stage):
+    """A stage in which a model works on the records of a `dataset`."""
+
     needs_gpu = True
-    steps_are_called = "steps"
 
     @property
     def block(self) -> Any:
         return getattr(self.recipe, self.name)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether it takes the result of `sample`."""
+        return self.name in ("sft", "rl") and self.block.dataset.is_sampled
+
+    def data_inputs(self) -> Iterator[StageInput]:
+        """Yields what the stage trains on."""
+        if self.is_sampled:
+            yield StageInput.of_stage(
+                f"{self.name}.sample", self.recipe.sample_folder, sample_folder(self.recipe).sampled
+            )
+        for name, dataset in self.block.dataset.sets.items():
+            if not (dataset.origin and self.name == "sft"):
+                digest = partial(_data_digest, self.block.mode, dataset)
+                yield StageInput(self._dataset_key(name), dataset.location, digest)
+
+    def file_warnings(self) -> list[str]:
+        readers = DatasetFactory.readers(self.block) if hasattr(self.block, "dataset") else {}
+        return [f"{self._dataset_key(name)}: {each}" for name, reader in readers.items() for each in reader.left_out()]
+
+    def model_input(self, key: str, location: str, model: Pretrained) -> StageInput:
+        """Returns a loaded model as an input. A finished stage no longer needs it to be there."""
+
+        def digest() -> str:
+            with error_context(key):
+                return model.digest()
+
+        return StageInput(key, location, digest, is_frozen=self.folder.store.exists(self.folder.marker))
+
+    def _dataset_key(self, name: str) -> str:
+        return f"{self.name}.dataset.mix.{name}" if name else f"{self.name}.dataset"
+
+    def datasets(self, image_size: int | None = None) -> dict[str, Dataset[Any]]:
+        return {name: reader.open(image_size) for name, reader in DatasetFactory.readers(self.block).items()}
+
+    def checked_examples(self, dataset: Dataset[Any]) -> Iterator[Any]:
+        return iter(dataset)
+
+    def check_records(self, image_size: int | None = None, most: int | None = None) -> None:
+        """Reads up to `most` records of each set, so that a bad one is named now and not after pretraining."""
+        block, drawn = self.block, {}
+        skipped: list[str] = []
+        with error_context(self.name):
+            for name, dataset in self.datasets(image_size).items():
+                greetings, examples = greetings_of(dataset), islice(self.checked_examples(dataset), most)
+                drawn[name] = Counter(is_held_out(each, block.holdout, block.edition, greetings) for each in examples)
+                skipped += dataset.first_skipped.values()
+            records = sum(each.total() for each in drawn.values())
+            training = {name: each[False] for name, each in drawn.items()}
+            if most and records >= most:
+                return
+            if skipped and not records:
+                raise DataError(f"every record is bad, and was skipped. The first is {skipped[0]}")
+            if not any(training.values()):
+                raise DataError(
+                    f"its files hold {counted(records, 'records')}, and none is left to train on. "
+                    f"Add records{f', or lower {self.name}.holdout' if records else ''}."
+                )
+            for each in drawn.values():
+                check_holdout(each[True], each[False], block)
+            epoch_sizes(training, block.dataset)
+
+    def restart_remedy(self, arguments: str) -> str:
+        return f"Restore it, or run: tokenloom run {arguments} --restart {self.name}"
+
+
+class TrainingStage(DatasetStage):
+    steps_are_called = "steps"
 
     @property
     def folder(self) -> RunFolder:
@@ -82,7 +154,7 @@ class TrainingStage(Stage):
         return counted(self.step, "steps")
 
     def dependencies(self) -> list[str]:
-        return [self.previous] if self.previous else []
+        return [*filter(None, [self.previous]), *["sample"] * self.is_sampled]
 
     def inputs(self) -> Iterator[StageInput]:
         start = start_of(self.recipe, self.name)
@@ -92,27 +164,6 @@ class TrainingStage(Stage):
             yield StageInput.of_stage(f"{self.name}.from", start.folder, start.model)
         yield from self.data_inputs()
 
-    def data_inputs(self) -> Iterator[StageInput]:
-        """Yields what the stage trains on."""
-        for name, dataset in (self.block.dataset.mix or {"": self.block.dataset}).items():
-            yield StageInput(self._dataset_key(name), dataset.location, partial(_data_digest, self.name, dataset))
-
-    def file_warnings(self) -> list[str]:
-        readers = DatasetFactory.readers(self.block) if hasattr(self.block, "dataset") else {}
-        return [f"{self._dataset_key(name)}: {each}" for name, reader in readers.items() for each in reader.left_out()]
-
-    def model_input(self, key: str, location: str, model: Pretrained) -> StageInput:
-        """Returns a loaded model as an input. A finished stage no longer needs it to be there."""
-
-        def digest() -> str:
-            with error_context(key):
-                return model.digest()
-
-        return StageInput(key, location, digest, is_frozen=self.folder.model() is not None)
-
-    def _dataset_key(self, name: str) -> str:
-        return f"{self.name}.dataset.mix.{name}" if name else f"{self.name}.dataset"
-
     def remedy_for_changes(self) -> str:
         start = self.recipe.start_of(self.name)
         keys = [f"`{self.name}.from: {'/'.join(start)}`"] if start else []
@@ -120,11 +171,18 @@ class TrainingStage(Stage):
 
     def keys_that_keep_earlier_work(self) -> list[str]:
         """Returns the settings without which earlier stages would be made again under another name."""
-        return [f"`{each}: null`" for each in self.recipe.stages[: self.recipe.stages.index(self.name)]]
+        keys = [f"`{each}: null`" for each in self.recipe.stages[: self.recipe.stages.index(self.name)]]
+        if self.is_sampled:
+            model, owner = self.recipe.sampled_model, stage_of(self.recipe, "sample").owner
+            model = f"{self.recipe.name}/{model}" if model == "pretrain" else model
+            keys[keys.index("`sample: null`")] = f"`sample.name: {owner}`, `sample.model: {model}`"
+        return keys
 
     def preflight(self, pending: Sequence[str]) -> None:
         if self.previous not in pending:
             self.check_start()
+        if self.is_sampled and "sample" not in pending:
+            sample_folder(self.recipe).finished()
         self.check_data(pending)
         if self.block.wandb and not find_spec("wandb"):
             raise RecipeError(f"{self.name}.wandb needs Weights & Biases. Install tokenloom[wandb], or remove the key.")
@@ -151,36 +209,6 @@ class TrainingStage(Stage):
     @abstractmethod
     def check_data(self, pending: Sequence[str]) -> None:
         """Raises if the stage's data cannot be trained on."""
-
-    def datasets(self, image_size: int | None = None) -> dict[str, Dataset[Any]]:
-        return {name: reader.open(image_size) for name, reader in DatasetFactory.readers(self.block).items()}
-
-    def checked_examples(self, dataset: Dataset[Any]) -> Iterator[Any]:
-        return iter(dataset)
-
-    def check_records(self, image_size: int | None = None, most: int | None = None) -> None:
-        """Reads up to `most` records of each set, so that a bad one is named now and not after pretraining."""
-        block, drawn = self.block, {}
-        skipped: list[str] = []
-        with error_context(self.name):
-            for name, dataset in self.datasets(image_size).items():
-                greetings, examples = greetings_of(dataset), islice(self.checked_examples(dataset), most)
-                drawn[name] = Counter(is_held_out(each, block.holdout, block.edition, greetings) for each in examples)
-                skipped += dataset.first_skipped.values()
-            records = sum(each.total() for each in drawn.values())
-            training = {name: each[False] for name, each in drawn.items()}
-            if most and records >= most:
-                return
-            if skipped and not records:
-                raise DataError(f"every record is bad, and was skipped. The first is {skipped[0]}")
-            if not any(training.values()):
-                raise DataError(
-                    f"its files hold {counted(records, 'records')}, and none is left to train on. "
-                    f"Add records{f', or lower {self.name}.holdout' if records else ''}."
-                )
-            for each in drawn.values():
-                check_holdout(each[True], each[False], block)
-            epoch_sizes(training, block.dataset)
 
     def workload(self) -> Workload:
         steps = self.planned_steps()
@@ -213,9 +241,6 @@ class TrainingStage(Stage):
     def _file_checks(self, prefix: str, files: Mapping[str, Checksum], remedy: str) -> Iterator[Check]:
         store = self.folder.store
         return (Check(partial(store.read_checked, prefix + name, checksum), remedy) for name, checksum in files.items())
-
-    def restart_remedy(self, arguments: str) -> str:
-        return f"Restore it, or run: tokenloom run {arguments} --restart {self.name}"
 
     def summary(self) -> Iterator[str]:
         state = self.folder.finished_model().standing

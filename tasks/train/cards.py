@@ -14,7 +14,7 @@ from tokenloom.configs.errors import DamagedError
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
 from tokenloom.storage.runs import RunFolder, Snapshot, TrainState
-from tokenloom.storage.stages import Binding
+from tokenloom.storage.stages import Binding, StageFolder
 from tokenloom.tasks.common.text import escaped, share_rows, table
 
 _DECONTAMINATED = "mixture.decontaminate.sets."
@@ -67,6 +67,13 @@ def mixtures_of(stages: Sequence[Ancestor]) -> dict[str, tuple[Manifest, Binding
     return found
 
 
+def samples_of(stages: Sequence[Ancestor]) -> dict[str, Binding]:
+    """Returns by name each stage `sample` whose answers or problems the stages trained on."""
+    named = (stage.binding.inputs.get(f"{stage.folder.stage}.sample") for stage in stages)
+    folders = (StageFolder(stages[0].folder.store, each.location) for each in named if each)
+    return {each.folder.removeprefix("runs/"): binding for each in folders if (binding := each.binding())}
+
+
 def decontaminated_against(mixture: Binding) -> dict[str, str]:
     """Returns the location of each set that was kept out of a mixture, by the set's name."""
     names = mixture.settings.get(_DECONTAMINATED.rstrip("."), ())
@@ -79,7 +86,8 @@ def model_card(folder: RunFolder, model: Snapshot, evaluation: Evaluation | None
     mixtures = mixtures_of(stages)
     with suppress(DamagedError):  # a card with less in it is no reason to withhold a model
         evaluation = evaluation or EvaluationFolder.at(folder.store, folder.run).current()
-    bindings = [*(binding for _, binding in mixtures.values()), *(stage.binding for stage in stages)]
+    bindings = [*(binding for _, binding in mixtures.values()), *samples_of(stages).values()]
+    bindings += [stage.binding for stage in stages]
     settings = {key: value for binding in bindings for key, value in binding.settings.items()}
     parts = [
         _metadata(folder, stages, bindings),
@@ -127,10 +135,14 @@ def _scores(evaluation: Evaluation | None, digest: str) -> list[str]:
 
 
 def _training(stages: Sequence[Ancestor]) -> str:
-    rows = []
+    def origins(binding: Binding) -> str:
+        return "; ".join(f"{key.partition('.')[2] or key}: {_origin(binding, key)}" for key in binding.inputs)
+
+    rows = [(name, origins(binding), "", "") for name, binding in samples_of(stages).items()]
     for stage in stages:
-        origins = [f"{key.partition('.')[2] or key}: {_origin(stage.binding, key)}" for key in stage.binding.inputs]
-        rows.append((stage.name, "; ".join(origins), f"{stage.state.step:,}", f"{sum(stage.state.tokens.values()):,}"))
+        rows.append(
+            (stage.name, origins(stage.binding), f"{stage.state.step:,}", f"{sum(stage.state.tokens.values()):,}")
+        )
     return table(("stage", "made from", "steps", "trained tokens"), rows, left=2)
 
 
@@ -162,7 +174,7 @@ def _licences(manifest: Manifest) -> str:
 def _origin(binding: Binding, key: str) -> str:
     """Names an input. Cards get published, so of a path or a URL, which may hold a secret, it gives only the file."""
     location = binding.inputs[key].location if key in binding.inputs else ""
-    if key == "mixture" or key.endswith(".from"):
+    if key == "mixture" or key.endswith((".from", ".sample")):
         return location.partition("/")[2]
     return ", ".join(dict.fromkeys(map(_public, location.split(", "))))
 

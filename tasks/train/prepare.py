@@ -102,7 +102,7 @@ def pack_conversations(recipe: Recipe, stage: str = "sft") -> Prepared:
 
 def check_conversations_fit(recipe: Recipe) -> None:
     """Raises now what SFT would raise when it packs, if too many conversations are longer than the model's context."""
-    if recipe.sft and recipe.sft.edition > 1 and not recipe.sft.overlong and not recipe.sft.start:
+    if (sft := recipe.sft) and sft.edition > 1 and not (sft.overlong or sft.start or sft.dataset.is_sampled):
         with error_context("sft"):
             for examples in stage_examples(StageModel(recipe, "sft")).values():
                 if isinstance(examples, SetExamples):

@@ -38,8 +38,9 @@ def stored(store, run, stage="pretrain", settings=(), inputs=(), **results):
     return finish(folder, **results)
 
 
-def score(folder, bits, caveat="It may have seen them.", problems="same"):
-    scores = (Score("humaneval pass@1", 0.25, (0.1, 0.4)), Score(BITS, bits), Score("mbpp solutions bits per byte", 3))
+def score(folder, bits, caveat="It may have seen them.", problems="same", solved=()):
+    rate = Score("humaneval pass@1", 0.25, (0.1, 0.4), solved, problems)
+    scores = (rate, Score(BITS, bits), Score("mbpp solutions bits per byte", 3))
     model = ModelScores(folder.stage, folder.model().digest, scores, (), (), {}, (caveat,))
     evaluation = EvaluationFolder.at(folder.store, folder.run)
     evaluation.bind(Binding({"seed": folder.binding().settings["seed"]}, {}))
@@ -243,3 +244,14 @@ def test_held_out_figures_of_different_editions_are_not_comparable(local):
     assert comparison.warnings() == [
         "The held-out scores of sft are not comparable, since its held-out data differ (A | B)."
     ]
+
+
+def test_each_run_is_paired_with_the_first_on_the_same_problems_whatever_its_stage(local):
+    score(stored(local, "base"), 1, solved=(1,) * 10 + (0,) * 90)
+    score(stored(local, "tuned", "sft"), 1, solved=(1,) * 20 + (0,) * 80)
+    score(stored(local, "other"), 1, problems="other", solved=(1,) * 100)
+    text = shown(compare(local, "base", "tuned", "other"))
+    assert re.search(
+        r"Change in points from base/pretrain, paired\n.*\n +B tuned +\+10.0 \(\+3.4 to \+16.2\)\n\n", text
+    )
+    assert text.count("Change in points") == 1

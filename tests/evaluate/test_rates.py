@@ -1,11 +1,13 @@
 import itertools
 import random
 import statistics
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenloom.storage.evaluations import Change, Score
 from tokenloom.tasks.model.samples import Passage
 from tokenloom.tasks.rewards.rewards import pass_at, pooled_rate
 
@@ -43,3 +45,26 @@ def test_windows_measure_each_id_once_and_fit_the_context(start, more, context):
     windows = list(Passage(tuple(range(start + more)), start).windows(context))
     assert [id for each in windows for id in each.ids[each.start :]] == list(range(start, start + more))
     assert all(each.start >= 1 and len(each.ids) == min(context + 1, each.ids[-1] + 1) for each in windows)
+
+
+@pytest.mark.parametrize(("problems", "samples", "gain"), [(164, 1, 0.0), (30, 1, 0.1), (500, 4, 0.02)])
+def test_a_paired_interval_holds_the_true_change_and_is_narrower_than_the_scores_own(problems, samples, gain):
+    draw, held = random.Random(0), 0
+
+    def passed(chances, more):
+        return [sum(draw.random() < each + more for _ in range(samples)) for each in chances]
+
+    for _ in range(300):
+        chances = [draw.choice([0, 0, 0, 0.9]) for _ in range(problems)]
+        counts = passed(chances, 0), passed(chances, gain)
+        change = Change.paired(*([each / samples for each in own] for own in counts))
+        held += change.low <= gain <= change.high
+    assert held / 300 > 0.92
+    assert change.high - change.low < 1.4 * ((own := pass_at(1, samples, counts[1])).high - own.low)
+
+
+def test_five_problems_lost_prove_nothing_and_other_problems_are_not_paired():
+    before, after = (Score("pass@1", n / 164, (0, 1), (1,) * n + (0,) * (164 - n), "same") for n in (16, 11))
+    assert str(after.change_from(before)) == "-3.0 (-6.1 to +0.1)"
+    assert after.change_from(replace(before, problems="other")) is None
+    assert Score("bits", 1.0).change_from(Score("bits", 2.0)) is None

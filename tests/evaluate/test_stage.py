@@ -115,7 +115,9 @@ def test_another_runs_model_is_compared_and_its_card_left_alone(home):
     shutil.copytree(home / "store/runs/tiny/pretrain", home / "store/runs/other/pretrain")
     before = snapshot(home / "store/runs/other")
     evaluate(project(home, "evaluate.models=[tiny/pretrain, other/pretrain]"))
-    assert "|  | pretrain | other/pretrain |" in (home / "store/runs/tiny/evaluate/report.md").read_text()
+    report = (home / "store/runs/tiny/evaluate/report.md").read_text()
+    assert "|  | pretrain | other/pretrain |" in report
+    assert "| pretrain to other/pretrain |" in report and "| tasks pass@3 | +0.0 (" in report
     assert snapshot(home / "store/runs/other") == before
 
 

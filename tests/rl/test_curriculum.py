@@ -1,10 +1,11 @@
 from collections import Counter
+from statistics import fmean
 
 import pytest
 
-from tokenloom import TokenloomError
-from tokenloom.storage.batches import Score
+from tokenloom.storage.batches import Score, Update
 from tokenloom.tasks.rl.curriculum import Curriculum
+from tokenloom.tasks.stages.rl import early_and_late, has_risen
 
 REWARDS = {"easy": (1, 1), "mixed": (1, 0), "partial": (0.5, 0), "hard": (0, 0)}
 PROBLEMS = [(kind, number) for kind in REWARDS for number in range(5)]
@@ -59,6 +60,18 @@ def test_a_hard_problem_gets_its_turns_back_once_it_is_solved_and_a_failure_rest
     assert unsteady.turns(30) == {"easy": 120}
 
 
-def test_when_all_are_retired_the_run_says_how_to_keep_its_model():
-    with pytest.raises(TokenloomError, match=r"retired all 4 problems.*rl.batches=3 to keep"):
-        Run(PROBLEMS[:4], retire_after=1).turns(9)
+def test_when_all_are_retired_they_all_come_back():
+    assert Run(PROBLEMS[:4], retire_after=1).turns(9) == {"easy": 36}
+
+
+@pytest.mark.parametrize("gain", [0, 0.6])
+def test_the_reward_counts_as_risen_only_if_the_model_learned_and_not_because_easier_problems_were_posed(gain):
+    def rewards(problem, batch):
+        return (gain * batch / 60,) * 2 if problem[0] == "hard" else (1, 0)
+
+    problems = [("hard" if number % 4 else "mixed", number) for number in range(80)]
+    (run := Run(problems, rewards, unsolved_rate=0.2)).turns(60)
+    means = [{at: fmean(rewards(problems[at], batch)) for at in run.posed[batch]} for batch in range(60)]
+    updates = [Update(fmean(each.values()), 4, 1, 0.1, by_problem=each) for each in means]
+    assert has_risen([each.reward for each in updates[:20]], [each.reward for each in updates[-20:]])
+    assert has_risen(*early_and_late(updates)) == bool(gain)

@@ -61,7 +61,7 @@ def memory_lines(stages: Sequence["Stage"], gib: float) -> Iterator[str]:
         except TooLarge as error:
             rows.append((stage.name, "", "", "", "too large"))
             notes.append(str(error))
-    if {"rl", "evaluate"} & {stage.name for stage in stages}:
+    if {"sample", "rl", "evaluate"} & {stage.name for stage in stages}:
         notes.append(
             f"Sampling assumes prompts of {USUAL_PROMPT} tokens. RL's includes the trainer, if on the same GPU."
         )

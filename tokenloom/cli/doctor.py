@@ -5,6 +5,7 @@ imports only what it tries. It returns a `Finding`, or raises where it fails.
 """
 
 import os
+import re
 import shutil
 import socket
 import sys
@@ -19,7 +20,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Literal, TypeVar
 
-from tokenloom.configs.blocks import Block, DatasetBlock
+from tokenloom.configs.blocks import MODEL_NAME, Block, DatasetBlock
 from tokenloom.configs.errors import RecipeError, TokenloomError, error_context, redacted
 from tokenloom.configs.rl import SandboxBlock
 from tokenloom.configs.schema import Recipe
@@ -285,7 +286,7 @@ def blocks_of(kind: type[B], value: object, key: str = "") -> Iterator[tuple[str
 
 
 def datasets_of(recipe: Recipe | None) -> dict[str, DatasetBlock]:
-    return dict(blocks_of(DatasetBlock, recipe))
+    return {key: each for key, each in blocks_of(DatasetBlock, recipe) if not each.origin}
 
 
 def hub_models_of(recipe: Recipe | None) -> dict[str, tuple[str, str | None]]:
@@ -295,6 +296,8 @@ def hub_models_of(recipe: Recipe | None) -> dict[str, tuple[str, str | None]]:
     named = {"model.load": recipe.model.load}
     if recipe.mixture and recipe.mixture.tokenizer.load != recipe.model.load:
         named["mixture.tokenizer.load"] = recipe.mixture.tokenizer.load
+    if recipe.sample and not re.fullmatch(MODEL_NAME, recipe.sampled_model):
+        named["sample.model"] = recipe.sampled_model
     for stage, block in blocks_of(VisionBlock, recipe):
         if recipe.adds_encoder(stage):
             named[f"{stage}.encoder"] = block.encoder or DEFAULT_ENCODER

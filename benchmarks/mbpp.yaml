@@ -1,0 +1,35 @@
+# SmolLM2-135M-Instruct learns from MBPP's training problems: a teacher's answers that pass, and then RL.
+# docs/benchmarks.md says how to run it.
+name: mbpp
+model: {load: HuggingFaceTB/SmolLM2-135M-Instruct}
+
+sample:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  dataset: {files: mbpp.jsonl, where: {task_id: {min: 511, max: 974}}}
+  samples: 6
+  keep: 3
+  max_new_tokens: 128
+
+sft:
+  dataset: {from: sample}
+  epochs: 2
+  seq_len: 512
+  batch_rows: 4
+  warmup: 0.1
+  holdout: 0
+
+rl:
+  dataset: {from: sample}
+  prefill: "```python\n"
+  stop: ["```"]
+  max_new_tokens: 128
+  groups: 16
+  batches: 30
+  holdout: 0.2
+
+evaluate:
+  sets:
+    mbpp: {files: mbpp.jsonl, task_ids: [11, 510]}
+    humaneval_plus: {files: HumanEvalPlus-OriginFmt.jsonl.gz}
+  max_new_tokens: 192
+  infill: false

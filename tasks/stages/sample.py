@@ -1,0 +1,85 @@
+"""`sample` as a stage. Its work is in `tasks/sample/`, and its flow in `flows/sample.py`."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from tokenloom.configs.errors import error_context
+from tokenloom.storage.samples import SampleFolder, sample_folder
+from tokenloom.tasks.common.text import counted
+from tokenloom.tasks.evaluate.inputs import Source, source_of
+from tokenloom.tasks.evaluate.prompts import PromptBuilder
+from tokenloom.tasks.model.memory import Fit, Machine
+from tokenloom.tasks.model.sources import Pretrained, read_model_config
+from tokenloom.tasks.stages.base import Check, Preview, StageInput
+from tokenloom.tasks.stages.evaluate import check_model, sampling_fit
+from tokenloom.tasks.stages.machines import check_memory, this_machine
+from tokenloom.tasks.stages.rl import ProblemStage
+
+
+class SampleStage(ProblemStage):
+    @property
+    def folder(self) -> SampleFolder:
+        return sample_folder(self.recipe)
+
+    @property
+    def owner(self) -> str:
+        return self.block.name or self.recipe.name
+
+    @property
+    def source(self) -> Source:
+        return source_of(self.recipe, self.recipe.sampled_model)
+
+    def ranks(self) -> int:
+        return this_machine(self.block.device, self.block.ranks, self.block.precision, self.block.memory_gb)[1]
+
+    def is_done(self) -> bool:
+        return self.folder.sampled() is not None
+
+    def progress(self) -> str:
+        if sampled := self.folder.sampled():
+            return f"{sampled.solved:,} of {counted(sampled.problems, 'problems')} solved"
+        return counted(len(self.folder.numbers("results", r"(\d+)/result.json")), "parts") + " finished"
+
+    def dependencies(self) -> list[str]:
+        return [self.recipe.sampled_model]
+
+    def inputs(self) -> Iterator[StageInput]:
+        if isinstance(source := self.source, Pretrained):
+            yield self.model_input("sample.model", source.location, source)
+        else:
+            yield StageInput.of_stage("sample.from", source.folder, source.model)
+        yield from self.data_inputs()
+
+    def preflight(self, pending: Sequence[str]) -> None:
+        if self.recipe.sampled_model not in pending:
+            check_model(self.recipe, self.recipe.sampled_model, self.name, "sample.model")
+        self.check_records()
+        self.check_grading()
+        check_memory(self)
+
+    def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
+        yield self.name, sampling_fit(self.recipe, self.name, [self.recipe.sampled_model], machine, self.block.ranks)
+
+    def verification(self, arguments: str) -> Iterator[Check]:
+        folder, remedy = self.folder, self.restart_remedy(arguments)
+        if sampled := folder.sampled():
+            yield from (Check(folder.part(number).samples, remedy) for number in range(sampled.parts))
+            for name, checksum in sampled.files.items():
+                yield Check(partial(folder.store.read_checked, folder.key(name), checksum), remedy)
+
+    def plan(self) -> Iterator[str]:
+        yield self.title
+        yield f"  Draws from {self.recipe.sampled_model}"
+        yield f"  {counted(self.block.samples, 'answers')} to each problem, of which up to {self.block.keep} are kept"
+
+    def summary(self) -> Iterator[str]:
+        sampled, size = self.folder.finished(), self.block.samples
+        drawn = counted(sampled.problems * size, "samples")
+        yield f"{self.title}: {self.progress()}, and {counted(sampled.kept, 'answers')} kept"
+        yield f"  Of {drawn}, {sampled.pass_rate} passed, and {sampled.cut_off:,} were cut off."
+        yield from self.omissions()
+
+    def preview(self) -> Preview:
+        with error_context("sample.model"):
+            builder, config = PromptBuilder.of(self.source, self.block), read_model_config(self.source)
+        return self.preview_of(builder.prompter, config.context, lambda each: next(builder.prompts(each.problem)).ids)
