@@ -20,7 +20,7 @@ ARG EXTRAS=vision,gguf
 COPY . /opt/tokenloom
 RUN python3 -m venv /opt/venv && pip install --no-cache-dir uv \
     && uv pip install --python /opt/venv/bin/python --no-cache --compile-bytecode ${TORCH:+--torch-backend $TORCH} \
-        "/opt/tokenloom[${EXTRAS}]"
+        --constraint /opt/tokenloom/constraints.txt "/opt/tokenloom[${EXTRAS}]"
 
 RUN useradd --create-home --uid 1000 tokenloom
 USER 1000

@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 3
 CHECK_JOBS ?= 2
+# Of the tests that start servers, only the quickstart's. CI runs all, with MARKS empty.
+MARKS ?= not server or quickstart
 LOWEST ?= .venv/lowest
 
 .PHONY: run check test lint lowest install
@@ -14,7 +16,7 @@ check: lint
 	$(BIN)/pytest --numprocesses $(CHECK_JOBS) --dist loadfile -m "not server and not slow"
 
 test: install
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder -m "$(MARKS)"
 
 lint: install
 	$(BIN)/ruff check .

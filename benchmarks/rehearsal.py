@@ -65,8 +65,8 @@ SIZES = {
     "pretrain.stop_after_tokens": ("1M", "50K"),
     "pretrain.checkpoint_every": (100, 20),
     "pretrain.eval_rows": (32, 8),
-    "sft.batch_rows": (1, 1),
-    "sft.epochs": (10, 3),
+    "sft.batch_rows": (1, 2),
+    "sft.epochs": (4, 1),
     "rl.batches": (8, 3),
     "rl.groups": (32, 4),
     "rl.group_size": (4, 14),
@@ -130,7 +130,9 @@ def rehearse(folder: Path, options: argparse.Namespace) -> None:
         proxy = held.enter_context(proxy_before(os.environ["AWS_ENDPOINT_URL"]))
         proxy.fault = faults = Faults(held.enter_context(temporary_credentials(proxy, folder / "aws")))
         hub.fail("host", 403, every=10, path=REFUSED[options.recipe])
-        os.environ["PREFECT_API_URL"] = (world := held.enter_context(whole_server(folder / "prefect"))).url
+        (folder / "prefect").mkdir(exist_ok=True)
+        world = held.enter_context(whole_server(folder / "prefect", on_postgres=True))
+        os.environ["PREFECT_API_URL"] = world.url
 
         soon = datetime.now(UTC) + timedelta(seconds=150)  # less its seconds, which leaves 90 to deploy and schedule
         cli("deploy", *arguments, "--cpu-pool=cpu", "--gpu-pool=gpu", f"--cron={soon:%M %H} * * *")

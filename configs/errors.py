@@ -58,6 +58,10 @@ class DamagedError(TokenloomError):
     """An object in the store is not what was written."""
 
 
+class ServerAway(TokenloomError):
+    """The Prefect server stayed away for longer than it is waited for."""
+
+
 class NotRun(TokenloomError):
     """A task was given up, for a reason that is not its own."""
 

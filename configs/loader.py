@@ -6,6 +6,7 @@ made absolute, the layers are merged block by block, and pydantic validates the 
 
 import difflib
 import glob
+import json
 import os
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -22,7 +23,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from tokenloom.configs.blocks import Block, ProblemsBlock
-from tokenloom.configs.errors import RecipeError
+from tokenloom.configs.errors import RecipeError, redacted
 from tokenloom.configs.recipes import BUNDLED
 from tokenloom.configs.schema import STAGES, Recipe, dated
 from tokenloom.configs.training import ModelBlock
@@ -92,6 +93,8 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *
 
 def _layers(name: str, folder: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
     """Returns the recipe's ancestors and then itself, each with its paths made absolute."""
+    if name.startswith("s3://") and not extended_by:
+        return [_stored_layer(name)]
     path = BUNDLED.get(name) or Path(_locate(name, folder))
     if not path.is_file():
         raise RecipeError(
@@ -116,6 +119,19 @@ def _layers(name: str, folder: Path, extended_by: tuple[Path, ...]) -> list[Laye
                 f"{path}: `{stage}` is empty. Write `{stage}: {{}}` for its defaults, or remove the line."
             )
     return [*ancestors, _anchor(layer, home)]
+
+
+def _stored_layer(url: str) -> Layer:
+    """Reads a recipe that a run has stored, whose paths are absolute already."""
+    import fsspec
+
+    try:
+        with fsspec.open(url) as file:
+            return dict(json.loads(file.read(MAX_RECIPE_BYTES)))
+    except Exception as error:  # the S3 client's errors have no common base
+        raise RecipeError(
+            redacted(f"{url} cannot be read as a stored recipe: {error}. ") + "Check its name and the AWS_ variables."
+        ) from None
 
 
 def parse_setting(text: str) -> Layer:

@@ -2,8 +2,9 @@
 
 import glob
 import re
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -14,6 +15,8 @@ from tokenloom.configs.evaluate import LOADED, EvaluateBlock, SampleBlock
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.rl import RlBlock, ScreenedBlock
 from tokenloom.configs.training import ModelBlock, PretrainBlock, SftBlock, VisionBlock, VlmBlock, VlmSftBlock
+
+B = TypeVar("B", bound=Block)
 
 VISION_STAGES = ("vlm", "vlm_sft")
 KEPT = "conversations.parquet"
@@ -167,8 +170,11 @@ class Recipe(Block):
 
     @model_validator(mode="after")
     def _sample_connects(self) -> Self:
+        takers = [key for key, each in blocks_of(DatasetBlock, self) if each.origin]
+        if stray := next((key for key in takers if not key.startswith(("sft.dataset", "rl.dataset"))), None):
+            raise ValueError(f"has `from: sample` in {stray}, but only sft.dataset and rl.dataset take it")
         if not self.sample:
-            if (self.sft and self.sft.dataset.is_sampled) or (self.rl and self.rl.dataset.is_sampled):
+            if takers:
                 raise ValueError(
                     "has `from: sample`, but no stage `sample`. Add that, with the problems in its `dataset`"
                 )
@@ -198,6 +204,18 @@ def _check_vision_start(stage: str, block: Block, start: str) -> None:
     if block.encoder or block.image_size:
         key = "encoder" if block.encoder else "image_size"
         raise ValueError(f"has `{stage}.{key}`, but {start} brings its own. Remove the key, or set it there")
+
+
+def blocks_of(kind: type[B], value: object, key: str = "") -> Iterator[tuple[str, B]]:
+    """Yields every block of a kind within a recipe's stages, in order, with its dotted key."""
+    if isinstance(value, kind):
+        yield key, value
+    if isinstance(value, Recipe):
+        value = {stage: getattr(value, stage) for stage in value.stages}
+    if isinstance(value, Block | dict):
+        for name, member in dict(value).items():
+            if name != "kept_out":  # a copy of `evaluate.sets`
+                yield from blocks_of(kind, member, f"{key}.{name}".lstrip("."))
 
 
 def dated(recipe: Recipe, when: datetime) -> Recipe:

@@ -4,20 +4,19 @@ A key that the recipe leaves unset has the stored value once the stage has start
 default may change freely. `migrated` has what else it takes to read the settings of an earlier release.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from tokenloom.configs.blocks import Block, DatasetBlock, Operational, Resolved
 from tokenloom.configs.mixture import MixtureBlock, SourceBlock
 from tokenloom.configs.rl import RlBlock, SandboxBlock
-from tokenloom.configs.schema import Recipe
+from tokenloom.configs.schema import B, Recipe
 from tokenloom.configs.training import ModelBlock, SftBlock, SupervisedBlock
 
 Settings = Mapping[str, Any]
-B = TypeVar("B", bound=Block)
 
 _ORIGINS = ("hub", "config", "path", "revision")  # these name the data, so a recipe without them names other data
 _SANDBOX_1 = {"cpu_seconds": 3.0, "memory_mb": 512, "packages": []}
@@ -85,6 +84,19 @@ def kept_values(resolved: Recipe, anew: Recipe, stage: str) -> list[str]:
     return [f"{key}: {_shown(kept.get(key))}, not {_shown(fresh.get(key))}" for key in keys]
 
 
+def as_data(recipe: Recipe) -> dict[str, Any]:
+    """Returns a recipe as JSON values. Unset keys stay unset, so that a started stage keeps its stored values."""
+    return recipe.model_dump(mode="json", exclude_unset=True, exclude_none=True) | {"store": recipe.store}
+
+
+def in_order(data: Any, keys: Sequence[str], key: str = "") -> Any:
+    """Returns a recipe's data with its blocks in the order of their dotted keys. That settles the scheduler's ties."""
+    if not isinstance(data, dict):
+        return data
+    dotted = {f"{key}.{name}".lstrip("."): name for name in data}
+    return {dotted[at]: in_order(data[dotted[at]], keys, at) for at in (*keys, *dotted) if at in dotted}
+
+
 def without_defaults(block: B, typed: Any) -> B:
     """Returns the block with each key unset that has its default value, unless the mapping `typed` has the key."""
     values, typed = {}, typed if isinstance(typed, dict) else {}
@@ -112,7 +124,8 @@ def _filled(key: str, block: B, stored: Settings, resolved: Mapping[str, Any]) -
         elif isinstance(value, Block):
             value = _filled(at, value, stored, resolved)
         elif _holds_blocks(value):
-            value = {member: _filled(f"{at}.{member}", each, stored, resolved) for member, each in value.items()}
+            members = stored[at] if set(stored.get(at, ())) == set(value) else value  # its order is stored too
+            value = {member: _filled(f"{at}.{member}", value[member], stored, resolved) for member in members}
         elif not (is_set or name in (*_ORIGINS, "mix", "phases") or isinstance(value, Decimal)):
             value = stored.get(at, value)
         values[name] = value

@@ -4,9 +4,8 @@ from datetime import datetime
 
 from prefect import flow, tags
 
-from tokenloom.flows.runtime.entry import TAG
 from tokenloom.storage.records import fingerprint
-from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
+from tokenloom.tasks.common.tasks import TAG, Artifacts, flush_artifacts
 from tokenloom.tasks.evaluate.comparison import Comparison, common_start
 from tokenloom.tasks.evaluate.comparison_report import comparison_page, comparison_picture
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,28 +16,44 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import httpx
 from prefect import Flow, get_client
 from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.filters import LogFilter
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
-from prefect.exceptions import ObjectLimitReached, ObjectUnsupported
+from prefect.exceptions import ObjectLimitReached, ObjectNotFound, ObjectUnsupported
 from prefect.runner import Runner
 from prefect.schedules import Cron, Schedule
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from tokenloom.configs.errors import ChangedError, RecipeError, redacted
-from tokenloom.configs.schema import Recipe, dated
+from tokenloom.configs.blocks import Block
+from tokenloom.configs.errors import ChangedError, RecipeError, TokenloomError, redacted
+from tokenloom.configs.schema import STAGES, Recipe, blocks_of, dated
+from tokenloom.configs.settings import as_data
 from tokenloom.flows.mixture import repair
 from tokenloom.flows.run import run
+from tokenloom.flows.runtime.automations import (
+    RESUME_SECONDS,
+    notification_block,
+    notify_failures,
+    resume_crashes,
+    watch_heartbeats,
+)
 from tokenloom.flows.runtime.containers import Jobs, Placement
-from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG
-from tokenloom.flows.runtime.forms import ZONE_VARIABLE
-from tokenloom.flows.runtime.pools import notification_block, notify_failures, parameters_of, watch_heartbeats
+from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS
+from tokenloom.flows.runtime.forms import ORDER_VARIABLE, ZONE_VARIABLE, as_text, with_text_fields
+from tokenloom.flows.runtime.internals import parameter_schema_of
+from tokenloom.flows.runtime.pools import wait_for_end
 from tokenloom.flows.runtime.server import long_lived_api, named_api
+from tokenloom.flows.runtime.summary import SUMMARY_OF
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.remedies import in_form_terms
+from tokenloom.tasks.common.tasks import TAG
+from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import flow_of, stages_of
 from tokenloom.tasks.stages.resolve import resolve
+
+_LOG_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -56,11 +73,11 @@ class Timing:
                 f"--cron {self.cron!r} is no cron expression. Give five fields in quotes, as in '0 2 * * *'."
             ) from None
 
-    @property
-    def environment(self) -> dict[str, str]:
+    def environment(self, recipe: Recipe) -> dict[str, str]:
         """The variables of the process that runs a flow."""
         return {
             ZONE_VARIABLE: self.timezone,
+            ORDER_VARIABLE: " ".join(key for key, _ in blocks_of(Block, recipe)),
             "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS),
             "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
             "DO_NOT_TRACK": "1",
@@ -92,7 +109,7 @@ def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None
         preflight(resolve(dated(recipe, datetime.now(ZoneInfo(timing.timezone)))), recipe.stages)
     except ChangedError as error:  # a custom run can mend that, and the next date has another name
         console.print(f"Warning: {in_form_terms(str(error))}")
-    os.environ.update(timing.environment)
+    os.environ.update(timing.environment(recipe))
     with long_lived_api(port):
         block = notification_block(notify) if notify else None
         runner = Runner(name=deployments[0].name)
@@ -115,7 +132,7 @@ def deploy(recipe: Recipe, timing: Timing, notify: str | None, cpu: Jobs, gpu: J
         )
     block = notification_block(notify) if notify else None
     with get_client(sync_client=True) as client:
-        on_cpu, on_gpu = (each.prepare(client, timing.environment) for each in (cpu, gpu))
+        on_cpu, on_gpu = (each.prepare(client, timing.environment(recipe)) for each in (cpu, gpu))
         deployments, ids = [], list[UUID]()
         for flow, needs_gpu in _flows_of(recipe):
             placed = on_gpu if needs_gpu else on_cpu
@@ -130,17 +147,56 @@ def deploy(recipe: Recipe, timing: Timing, notify: str | None, cpu: Jobs, gpu: J
         print(f"The store is the folder {recipe.store}, so every worker must have it at that path.")
 
 
+@named_api()
+def start(recipe: Recipe, deployment: str | None, restart: str | None) -> None:
+    """Starts a run of the recipe on a deployment, and prints its log, which ends with its summary."""
+    name = f"run/{deployment or _name_of(recipe)}"
+    remedy = "Set PREFECT_API_URL to the server of `tokenloom serve` or `tokenloom deploy`."
+    if not get_current_settings().api.url:
+        raise RecipeError(f"`start` needs a Prefect server. {remedy}")
+    with get_client(sync_client=True) as client:
+        try:
+            parameters = {"recipe": as_text(as_data(recipe)), "restart": restart}
+            made = client.create_flow_run_from_deployment(
+                client.read_deployment_by_name(name).id, parameters=parameters
+            )
+        except ObjectNotFound:
+            raise RecipeError(f"There is no deployment {name}. {remedy} Or name another with --deployment.") from None
+        print(f"Started {get_current_settings().ui_url}/runs/flow-run/{made.id}. After Ctrl-C it goes on.", flush=True)
+        lines: list[str] = []
+
+        def show_log() -> None:
+            for line in client.read_logs(LogFilter(flow_run_id={"any_": [made.id]}), offset=len(lines)):  # type: ignore[arg-type]
+                lines.append(line.message)
+                if line.name == "prefect.flow_runs":
+                    print(printable(line.message, keep="\n"), flush=True)
+
+        while (state := wait_for_end(client, made.id, show_log)[1]).is_crashed():
+            time.sleep(3 * RESUME_SECONDS)  # in which the server schedules it again
+            if client.read_flow_run(made.id).state_type == state.type:
+                break
+        if not state.is_completed():
+            raise TokenloomError(f"The run ended as {state.name}. {state.message}")
+        if not any(line.startswith(SUMMARY_OF) for line in lines):
+            time.sleep(_LOG_SECONDS)  # logs are sent in the background
+            show_log()
+
+
 def _announce(deployments: Sequence[RunnerDeployment], ids: Sequence[UUID], block: UUID | None, timing: Timing) -> None:
     """Sets up the server's automations for new deployments, and says where to find them."""
     watch_heartbeats()
+    resume_crashes(deployments[0].name, ids[0])
     # A stage that fails also fails `run`, so one notification is enough.
     notified = [id for id, each in zip(ids, deployments, strict=True) if each.flow_name in ("run", "repair")]
     notify_failures(deployments[0].name, notified, block)
     print(f"Deployments: {', '.join(each.full_name for each in deployments)}")
     if timing.cron:
-        print(f"Schedule: {timing.cron}, in {timing.timezone}")
+        with get_client(sync_client=True) as client:
+            is_active = all(each.active for each in client.read_deployment_schedules(ids[0]))
+        paused = "" if is_active else ". It is paused: resume it in the UI."
+        print(f"Schedule: {timing.cron}, in {timing.timezone}{paused}")
     else:
-        print("There is no schedule. Start a run in the UI, or add --cron.")
+        print("There is no schedule. Start a run in the UI or with `tokenloom start`, or add --cron.")
     print(f"Prefect UI: {get_current_settings().ui_url}/deployments/deployment/{ids[0]}")
 
 
@@ -154,16 +210,35 @@ def _deployment(
     flow: Flow[..., Any], recipe: Recipe, timing: Timing, placed: Placement | None = None
 ) -> RunnerDeployment:
     """A deployment runs once at a time, and only that of `run` has the schedule."""
-    name = re.sub("[{}]", "", recipe.name)
-    return RunnerDeployment.from_flow(
-        flow,
-        name=name,
-        schedules=timing.schedules() if flow is run else None,
-        paused=False,
-        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
-        parameters=parameters_of(recipe) | ({"deployments": name} if placed and flow is run else {}),
-        tags=[TAG, name],
-        work_pool_name=placed.pool if placed else None,
-        job_variables=placed.variables if placed else None,
-        entrypoint_type=EntrypointType.MODULE_PATH,
+    name = _name_of(recipe)
+    return _with_form(
+        recipe,
+        RunnerDeployment.from_flow(
+            flow,
+            name=name,
+            schedules=timing.schedules() if flow is run else None,
+            paused=False,
+            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
+            parameters={"recipe": as_text(as_data(recipe))} | ({"deployments": name} if placed and flow is run else {}),
+            tags=[TAG, name],
+            work_pool_name=placed.pool if placed else None,
+            job_variables=placed.variables if placed else None,
+            entrypoint_type=EntrypointType.MODULE_PATH,
+            enforce_parameter_schema=False,  # the flow checks more, and also takes numbers as numbers
+        ),
     )
+
+
+def _name_of(recipe: Recipe) -> str:
+    return re.sub("[{}]", "", recipe.name)
+
+
+def _with_form(recipe: Recipe, deployment: RunnerDeployment) -> RunnerDeployment:
+    """Leaves the form what a user can change: no stage that the recipe lacks, and no name of the deployments."""
+    form = parameter_schema_of(deployment)
+    form.properties.pop("deployments", None)
+    blocks = form.definitions["Recipe"]["properties"]
+    for stage in set(STAGES) - set(recipe.stages):
+        del blocks[stage]
+    form.properties, form.definitions = with_text_fields(form.properties), with_text_fields(form.definitions)
+    return deployment

@@ -1,7 +1,8 @@
 """The evaluation's flow."""
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import Threads, recipe_flow
+from tokenloom.flows.runtime.entry import recipe_flow
+from tokenloom.flows.runtime.states import Threads
 from tokenloom.tasks.evaluate import tasks
 from tokenloom.tasks.stages.registry import stage_of
 

@@ -12,12 +12,14 @@ from prefect import get_run_logger
 from prefect.futures import PrefectFuture, as_completed
 
 from tokenloom.configs.errors import DamagedError
+from tokenloom.configs.loader import load_recipe
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.dask import ClusterTaskRunner, worker_count
 from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.storage.mixtures import MixtureFolder, Plan, mixture_folder
 from tokenloom.storage.pieces import cached_pieces
+from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console, progress
 from tokenloom.tasks.common.tasks import Artifacts
 from tokenloom.tasks.common.text import counted
@@ -30,6 +32,7 @@ from tokenloom.tasks.mixture.streams import FirstPass, lost_pieces
 from tokenloom.tasks.mixture.tokenize import UnitGroup, in_groups
 from tokenloom.tasks.stages.checks import check_repair
 from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.stages.resolve import resolve
 
 
 @recipe_flow("mixture", ClusterTaskRunner())
@@ -44,13 +47,16 @@ def materialize(recipe: Recipe, shards: list[int] | None = None) -> None:
 
 
 @recipe_flow("mixture", ClusterTaskRunner(), label="repair")
-def repair(shards: list[int] | None = None, *, recipe: Recipe) -> None:  # so that the UI's form starts with `shards`
+def repair(shards: list[int] | None = None, name: str | None = None, *, recipe: Recipe) -> None:  # the form's order
     """Rebuild shards that are damaged or missing.
 
     Args:
         shards: The shards' numbers. Without any, every shard is read and checked.
+        name: Another run in the recipe's store, such as a custom one, to repair with the settings that it stored.
         recipe: The run's settings.
     """
+    if name:
+        recipe = resolve(load_recipe(Store(recipe.store).location(f"recipes/{name}.json")))
     folder, log = mixture_folder(recipe), get_run_logger()
     check_repair(recipe, shards or ())
     if not shards:

@@ -13,7 +13,8 @@ from prefect import get_run_logger
 from prefect.futures import PrefectFuture
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import Threads, recipe_flow
+from tokenloom.flows.runtime.entry import recipe_flow
+from tokenloom.flows.runtime.states import Threads
 from tokenloom.storage.batches import ProblemCounts
 from tokenloom.tasks.rl import tasks
 from tokenloom.tasks.rl.report import Monitor

@@ -4,21 +4,19 @@ from contextlib import nullcontext
 
 from prefect import get_run_logger
 
-from tokenloom.configs.errors import NothingNew, TokenloomError
+from tokenloom.configs.errors import NothingNew
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.entry import deployed_run, log_warning, recipe_flow, tagged
-from tokenloom.flows.runtime.forms import cancelling_repeats, has_restarted, note_restart
+from tokenloom.flows.runtime.forms import cancelling_repeats, check_crashes, has_restarted, note_restart
 from tokenloom.flows.runtime.pools import run_deployed
-from tokenloom.storage.stages import StageFolder
-from tokenloom.storage.store import Store
-from tokenloom.tasks.common.tasks import Artifacts, as_read
+from tokenloom.flows.runtime.summary import publish_summary, run_artifacts
+from tokenloom.tasks.common.tasks import as_read
 from tokenloom.tasks.common.text import escaped
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.latest import check_nothing_later_is_new
 from tokenloom.tasks.stages.registry import flow_of, stage_of, stages_of
 from tokenloom.tasks.stages.resolve import resolve
-from tokenloom.tasks.stages.summary import summary_page
 from tokenloom.tasks.train.prepare import check_conversations_fit
 
 
@@ -27,7 +25,7 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
     """Every stage of the recipe, in order. Finished ones are skipped, and unfinished ones resume.
 
     Args:
-        recipe: The run's settings.
+        recipe: The run's settings. If you change any, also give the run a `name` of its own.
         deployments: The name of the deployments that run the stages. Without one they run in this process.
         restart: A stage, such as sft, to set aside first, with those that build on it. A retry does not repeat that.
     """
@@ -36,6 +34,8 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
     restart = None if deployed and has_restarted(deployed) else restart
     try:
         with cancelling_repeats(deployed) if deployed else nullcontext():
+            if deployed and deployed.run_count > 1:
+                check_crashes(deployed)
             if deployed and not deployments:
                 preflight(recipe, recipe.stages, restart, warn=log_warning)
             if restart:
@@ -46,12 +46,12 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
                     note_restart(deployed)
             worked = [_finish(stage, done, deployments) for stage in stages_of(recipe)]
     except NothingNew as reason:
-        _artifacts(recipe, "its end").page("summary", f"# Nothing new\n\n{escaped(str(reason))}\n", ["Nothing new"])
+        run_artifacts(recipe, "its end").page("summary", f"# Nothing new\n\n{escaped(str(reason))}\n", ["Nothing new"])
         raise
     except Exception as error:
-        _publish(recipe, done, as_read(str(error)))
+        publish_summary(recipe, done, as_read(str(error), recipe.name))
         raise
-    _publish(recipe, done)
+    publish_summary(recipe)
     if not any(worked):
         log.info("Nothing to do: the store already has all of it.")
 
@@ -60,7 +60,7 @@ def _finish(stage: Stage, done: list[Stage], deployments: str | None) -> bool:
     """Runs a stage unless the store has it, and adds it to those `done`. Returns whether it had work."""
     stage.check_binding()  # the stage before may have been made again, with another result
     if has_work := not stage.is_done():
-        _publish(stage.recipe, done)
+        publish_summary(stage.recipe, done)
         if deployments:
             run_deployed(f"{flow_of(stage.name).name}/{deployments}", stage)
         else:
@@ -76,17 +76,3 @@ def _finish(stage: Stage, done: list[Stage], deployments: str | None) -> bool:
             log_warning(notice)
     done.append(stage)
     return has_work
-
-
-def _artifacts(recipe: Recipe, when: str, is_partial: bool = False) -> Artifacts:
-    return Artifacts(StageFolder(Store(recipe.store), f"runs/{recipe.name}"), when, is_partial)
-
-
-def _publish(recipe: Recipe, done: list[Stage], problem: str | None = None) -> None:
-    is_partial = len(done) < len(recipe.stages)
-    when = f"{len(done)} of {len(recipe.stages)} stages" if is_partial else "its end"
-    try:
-        headline = () if is_partial else done[-1].headline()
-        _artifacts(recipe, when, is_partial).page("summary", summary_page(recipe, done, problem), headline)
-    except TokenloomError as error:  # no reason to stop, or to hide why the run has
-        get_run_logger().warning("The summary cannot be renewed. %s", error)

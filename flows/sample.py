@@ -1,7 +1,8 @@
 """The flow of `sample`."""
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import Threads, recipe_flow
+from tokenloom.flows.runtime.entry import recipe_flow
+from tokenloom.flows.runtime.states import Threads
 from tokenloom.tasks.rl.screening import needs_screening
 from tokenloom.tasks.rl.tasks import screen
 from tokenloom.tasks.sample import tasks

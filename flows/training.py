@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import Threads, recipe_flow
+from tokenloom.flows.runtime.entry import recipe_flow
+from tokenloom.flows.runtime.states import Threads
 from tokenloom.storage.runs import read_prepared, run_folder
 from tokenloom.tasks.stages.latest import check_anything_new
 from tokenloom.tasks.stages.registry import stage_of

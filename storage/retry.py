@@ -30,7 +30,6 @@ _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _TRANSIENT_CODES = {
     *("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch", "RequestTimeout"),  # an upload was cut or garbled
     *("ConditionalRequestConflict", "OperationAborted", "InternalError", "SlowDown"),
-    "NoSuchUpload",  # a restarted server forgot the parts
 }
 _EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired", "400"}  # an answer to HEAD has only its status
 _WRONG_KEY_CODES = {"InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch", "403"}
@@ -54,14 +53,14 @@ def with_retries(request: Callable[[], T], wait: Callable[[Exception], None]) ->
 
 
 class Backoff:
-    """Exponential back-off with jitter for one request to `url`, for up to `patience` seconds.
+    """Exponential back-off with jitter for one request to `url`, for `patience` seconds from its first failure.
 
     Credentials that fail are loaded anew, and tried once even without patience. The request must ask fsspec for its
     file system at each try, since the old one keeps the old credentials.
     """
 
     def __init__(self, url: str, patience: float) -> None:
-        self._url, self._deadline = url, time.monotonic() + patience
+        self._url, self._patience, self._deadline = url, patience, math.inf
         self._pause, self._last_notice, self._has_reloaded = 0.25, -math.inf, False
 
     def wait(self, error: Exception) -> None:
@@ -71,6 +70,7 @@ class Backoff:
                 self._has_reloaded = True
                 return
         now = time.monotonic()
+        self._deadline = min(self._deadline, now + self._patience)
         left = self._deadline - now
         if not is_transient(error) or left <= 0:
             raise error

@@ -6,6 +6,7 @@ An object is addressed by a key such as `mixtures/code/plan.json`. `local.py` ma
 
 import hashlib
 import io
+import math
 import os
 import posixpath
 import tempfile
@@ -17,7 +18,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, Literal, Self, TypeVar
 
@@ -35,6 +36,7 @@ Verb = Literal["read", "written"]
 
 PART_BYTES = 16 * 2**20
 _PARTS_AT_ONCE = 4
+_MOST_PARTS = 10_000
 _DELETES_AT_ONCE = 1000
 _SCRATCH = ".scratch"
 _LARGE_OBJECTS = ("aside", "mixtures", "pieces", "runs")
@@ -48,6 +50,9 @@ _S3_OPTIONS = {
         "retries": {"mode": "standard", "total_max_attempts": 2},
         "read_timeout": 60,
         "max_pool_connections": 32,
+        # Some servers reject botocore's optional checksums. Objects have their own.
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
     },
 }
 
@@ -143,7 +148,7 @@ class Store:
 
     @cached_property
     def _root(self) -> str:
-        return self.fs._strip_protocol(self.url)
+        return fsspec.core.strip_protocol(self.url)
 
     def location(self, key: str) -> str:
         """Returns the key's path or URL as users are shown it."""
@@ -225,7 +230,7 @@ class Store:
         if self.is_folder:
             self._request("written", lambda: local.write(self.path(key), data, self._scratch))
         else:
-            self._request("written", lambda: self.fs.pipe_file(self.path(key), data, chunksize=PART_BYTES))
+            self._upload(key, len(data), lambda size, start: data[start : start + size])
 
     def write_all(self, objects: Mapping[str, bytes | Path]) -> None:
         """Writes objects, and files from `staged`, in no order. On S3 the requests run side by side."""
@@ -281,7 +286,32 @@ class Store:
         if self.is_folder:
             self._request("written", lambda: local.place(staged, self.path(key)))
         else:
-            self._request("written", lambda: self.fs.put_file(str(staged), self.path(key), chunksize=PART_BYTES))
+            with staged.open("rb") as file:
+                self._upload(key, staged.stat().st_size, partial(os.pread, file.fileno()))
+
+    def _upload(self, key: str, size: int, read: Callable[[int, int], bytes], is_last_try: bool = False) -> None:
+        """Sends a large object in parts, each with its own retries. `read` takes a size and an offset."""
+        which, step = {"Key": self._name(key)}, max(PART_BYTES, math.ceil(size / _MOST_PARTS))
+        if size < 2 * step:
+            self._s3("written", "put_object", Body=read(size, 0), **which)
+            return
+        which["UploadId"] = self._s3("written", "create_multipart_upload", **which)["UploadId"]
+
+        def send(start: int) -> dict[str, Any]:
+            part = {"PartNumber": start // step + 1}
+            answer = self.unfenced._s3("written", "upload_part", Body=read(step, start), **part, **which)
+            return part | {"ETag": answer["ETag"]}
+
+        try:
+            with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
+                parts = list(pool.map(send, range(0, size, step)))
+            self._s3("written", "complete_multipart_upload", MultipartUpload={"Parts": parts}, **which)
+        except StoreError as error:
+            with suppress(StoreError):
+                self.without_retries.unfenced._s3("written", "abort_multipart_upload", **which)
+            if is_last_try or retry.s3_answer(error.__cause__ or error) != (404, "NoSuchUpload"):
+                raise
+            self._upload(key, size, read, is_last_try=True)  # a server that was restarted has forgotten the parts
 
     def write_parts(self, key: str, parts: Iterable[bytes | memoryview]) -> Checksum:
         """Writes gigabytes at the disk's speed. Joining the parts, and SHA-256, would each take longer."""

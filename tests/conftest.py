@@ -50,11 +50,12 @@ SERVER_FIXTURES = {"shared_server", "s3_server", "whole_prefect", "scheduler"}
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
-    parser.addoption("--every-stage", action="store_true", help="Cancel and kill a deployed run in each stage.")
+    parser.addoption("--every-stage", action="store_true", help="Evict a deployed run four times in each stage.")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "server: starts a Prefect, S3 or Dask server. Their fixtures add this mark.")
+    config.addinivalue_line("markers", "quickstart: starts a server, and `make test` runs it all the same.")
     config.addinivalue_line("markers", "slow: starts no server, but takes too long for `make check`.")
 
 

@@ -1,23 +1,24 @@
 """A whole Prefect server, with its scheduler, automations and UI, and what users do to it."""
 
 import os
-import re
 import shutil
 import socket
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from unittest import mock
 from urllib.parse import urlsplit
 from uuid import UUID, uuid4
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from servers import Server
+from servers import Server, postgres
 from support import Api, answered, is_alive, prefect_server, wait_for
 
 QUICK = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_RUNNER_POLL_FREQUENCY": "2"}
+DATABASE = "PREFECT_SERVER_DATABASE_CONNECTION_URL"
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 IDLE_BROWSER = ["--disable-gpu", "--disable-software-rasterizer"]  # or an emulated GPU takes a core for the run's graph
@@ -64,9 +65,12 @@ def poll(condition):
 
 
 @contextmanager
-def whole_server(home):
+def whole_server(home, on_postgres=False):
     os.environ.setdefault("PREFECT_API_AUTH_STRING", f"tests:{uuid4().hex}")
-    with prefect_server(home, whole=True) as api:
+    with ExitStack() as held:
+        database = {DATABASE: held.enter_context(postgres(home / "postgres"))} if on_postgres else {}
+        with mock.patch.dict(os.environ, database):
+            api = held.enter_context(prefect_server(home, whole=True))
         yield World(api.url)
 
 
@@ -142,9 +146,3 @@ def processes_of(run):
     found = psutil.process_iter(["environ"])
     ids = ((each, (each.info["environ"] or {}).get("PREFECT__FLOW_RUN_ID")) for each in found)
     return [each for each, id in ids if id and UUID(id) == UUID(run["id"]) and is_alive(each)]
-
-
-def flow_process(run):
-    """The process that runs a deployment's flow, which is the last that Prefect starts for it."""
-    prefects = (each for each in processes_of(run) if re.search(r" -m prefect\b", " ".join(each.cmdline())))
-    return max(prefects, key=lambda each: each.create_time())

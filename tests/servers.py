@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import uuid
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -148,6 +149,22 @@ def seaweed(folder):
         yield server
 
 
+@contextmanager
+def postgres(folder):
+    """Yields the URL of an empty database, as Prefect takes it."""
+    if not shutil.which("initdb"):
+        pytest.skip("needs PostgreSQL's `initdb` on PATH (conda-forge: postgresql)")
+    (port,), password = free_ports(1), uuid.uuid4().hex
+    as_user = [] if os.getuid() else ["unshare", "--map-user=1"]  # it refuses to run as root
+    (secret := folder.with_suffix(".password")).write_text(password)
+    options = ["--username=prefect", "--auth=scram-sha-256", f"--pwfile={secret}", "--encoding=UTF8", "--no-sync"]
+    subprocess.run([*as_user, "initdb", *options, folder], check=True, capture_output=True)
+    ready = ["pg_isready", "--quiet", "--host=127.0.0.1", f"--port={port}"]
+    words = [*as_user, "postgres", "-D", folder, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+    with Server(words, lambda: not subprocess.call(ready)):
+        yield f"postgresql+asyncpg://prefect:{password}@127.0.0.1:{port}/postgres"
+
+
 class Proxy(ThreadingHTTPServer):
     """Stands before an S3 server. `fault(method, path)` gives what a request meets, or None.
 
@@ -161,7 +178,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream, self.url = urlsplit(upstream).netloc, f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda method, path: None
-        self.requests = []
+        self.requests, self.header_names = [], set()
         self.issuer = None
         self.dropped_headers = {"Expect"}
         """With `If-None-Match`, the server ignores conditional writes. That needs moto, which checks no signature."""
@@ -176,6 +193,7 @@ class _Relay(BaseHTTPRequestHandler):
 
     def relay(self):
         self.server.requests.append((self.command, self.path))
+        self.server.header_names.update(map(str.lower, self.headers))
         fault, length = self.server.fault(self.command, self.path), int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(length // 2 if fault == "cut" else length)
         if isinstance(fault, int):

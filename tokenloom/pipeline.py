@@ -1,9 +1,9 @@
 """Runs a recipe or a sweep from this process: the checks first, and Prefect only if there is work."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from tokenloom.configs.errors import TokenloomError, redacted
+from tokenloom.configs.errors import ServerAway, TokenloomError, redacted
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.forkserver import start_forkserver
 from tokenloom.flows.runtime.server import prefect_api, set_prefect_defaults
@@ -27,25 +27,41 @@ def run(recipe: Recipe, stage: str | None = None, restart: str | None = None, sh
     """
     recipe, stage = placed_by_slurm(resolve(recipe, restart)), "mixture" if shards else stage
     if pending := preflight(recipe, [stage] if stage else recipe.stages, restart, shards):
-        with _on_prefect(recipe, pending, rebuilds=bool(shards)):
-            if restart:
-                for location in stage_of(recipe, restart).restart():
-                    console.print(f"Set aside: {location}")
-            if shards:
-                flow_of("mixture")(recipe, list(shards))
-            elif stage:
-                flow_of(stage)(recipe)
-            else:
-                from tokenloom.flows.run import run as every_stage
-
-                every_stage(recipe)
+        try:
+            _run(recipe, pending, stage, restart, shards)
+        except ServerAway as away:
+            console.print(f"Warning: {away} The rest is recorded by an embedded server.")
+            left = [name for name in pending if shards or not stage_of(recipe, name).is_done()]
+            _run(recipe, left, stage, None, shards, is_away=True)
     return [name for name in pending if not stage_of(recipe, name).found_nothing_new()]
+
+
+def _run(
+    recipe: Recipe,
+    pending: Sequence[str],
+    stage: str | None,
+    restart: str | None,
+    shards: Sequence[int],
+    is_away: bool = False,
+) -> None:
+    stages = [stage_of(recipe, name) for name in pending]
+    with _server(stages, is_away), _flows(recipe, stages, rebuilds=bool(shards)):
+        for location in stage_of(recipe, restart).restart() if restart else ():
+            console.print(f"Set aside: {location}")
+        if shards:
+            flow_of("mixture")(recipe, list(shards))
+        elif stage:
+            flow_of(stage)(recipe)
+        else:
+            from tokenloom.flows.run import run as every_stage
+
+            every_stage(recipe)
 
 
 def repair(recipe: Recipe, shards: Sequence[int] = ()) -> None:
     """Rebuild the named shards, or else those that are damaged or missing."""
     check_repair(recipe, shards)
-    with _on_prefect(recipe, ["mixture"], rebuilds=True):
+    with _server(stages := [stage_of(recipe, "mixture")]), _flows(recipe, stages, rebuilds=True):
         from tokenloom.flows import mixture
 
         mixture.repair(list(shards), recipe=recipe)
@@ -80,8 +96,6 @@ def publish(comparison: Comparison) -> None:
 
 def _attempt(stage: Stage) -> str | None:
     """Run a stage unless it is done, and return why it failed, if it did. Only a lost server is raised."""
-    from tokenloom.flows.runtime.outages import ServerAway
-
     try:
         stage.check_binding()  # the stage before may have been made again, with another result
         if not stage.is_done():
@@ -97,7 +111,7 @@ def _attempt(stage: Stage) -> str | None:
 
 def _publish(comparison: Comparison) -> None:
     from tokenloom.flows.compare import publish_comparison
-    from tokenloom.flows.runtime.outages import ServerAway, tolerate_outages
+    from tokenloom.flows.runtime.outages import tolerate_outages
 
     try:
         with tolerate_outages():
@@ -109,14 +123,7 @@ def _publish(comparison: Comparison) -> None:
 
 
 @contextmanager
-def _on_prefect(recipe: Recipe, pending: Sequence[str], rebuilds: bool) -> Iterator[None]:
-    stages = [stage_of(recipe, name) for name in pending]
-    with _server(stages), _flows(recipe, stages, rebuilds):
-        yield
-
-
-@contextmanager
-def _server(pending: Sequence[Stage]) -> Iterator[None]:
+def _server(pending: Sequence[Stage], is_away: bool = False) -> Iterator[None]:
     """Give the block a Prefect server. The workers' fork server, the flows and the server load side by side."""
     set_prefect_defaults()
     mixtures = [stage.recipe.mixture for stage in pending if stage.uses_dask and stage.recipe.mixture]
@@ -136,7 +143,7 @@ def _server(pending: Sequence[Stage]) -> Iterator[None]:
                 slurm.check_slurm(jobs)
 
     try:
-        with prefect_api(meanwhile=prepare):
+        with prefect_api(prepare, is_away):
             yield
     except Exception as error:
         if not is_s3_error(error):
@@ -150,11 +157,16 @@ def _flows(recipe: Recipe, pending: Sequence[Stage], rebuilds: bool) -> Iterator
 
     To lose the server is no failure once the store has every pending stage, unless the block `rebuilds` shards.
     """
+    import httpx
+
+    from tokenloom.flows.runtime.automations import watch_heartbeats
     from tokenloom.flows.runtime.entry import tagged
-    from tokenloom.flows.runtime.outages import ServerAway, tolerate_outages
+    from tokenloom.flows.runtime.outages import tolerate_outages
 
     try:
         with tagged(recipe), tolerate_outages():
+            with suppress(httpx.HTTPStatusError):  # a user may run flows, and not be allowed automations
+                watch_heartbeats()
             yield
     except ServerAway as away:
         if rebuilds or not all(stage.is_done() for stage in pending):

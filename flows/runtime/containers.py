@@ -22,6 +22,10 @@ from tokenloom.tasks.common.progress import console
 
 _REFERENCE = "{{ prefect.blocks."
 _SHARED_MEMORY = "8g"  # NCCL's ranks talk through /dev/shm, which a container keeps to 64 MB
+# A pod that requests nothing is the first to be evicted. These are for one without GPUs, and one with.
+_REQUESTS = ({"cpu": "1", "memory": "2Gi"}, {"cpu": "4", "memory": "16Gi"})
+_GRACE = "terminationGracePeriodSeconds"
+_GRACE_SECONDS = 90  # Prefect reschedules the run, and then gives its flow 30 s to store a checkpoint
 _CONTAINER_POOLS = ("docker", "kubernetes")
 _IMAGE_CHECK = (
     "command -v tokenloom && exit; "
@@ -61,7 +65,7 @@ class Jobs:
         template = deepcopy(pool.base_job_template)
         found |= {"image": self.image} if self.image else {}
         if pool.type == "kubernetes":
-            found |= self._for_kubernetes(template)
+            found = self._for_kubernetes(template, found) | found
         elif self.secret or (self.gpus and pool.type != "docker"):
             option = "--secret" if self.secret else "--gpus"
             raise RecipeError(f"The pool {pool.name} is of the type {pool.type}, which takes no {option}. Remove it.")
@@ -108,11 +112,9 @@ class Jobs:
                 ) from None
             return client.create_work_pool(wanted)
 
-    def _for_kubernetes(self, template: dict[str, Any]) -> dict[str, Any]:
-        """Prefect's template has no place for GPUs or a secret, so it gets variables that other jobs leave unset."""
+    def _for_kubernetes(self, template: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Prefect's template has no place for GPUs, a secret or grace, so it gets variables that others leave unset."""
         found: dict[str, Any] = {}
-        if not (self.gpus or self.secret):
-            return found
         try:
             pod = template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]
             container, variables = pod["containers"][0], template["variables"]["properties"]
@@ -123,6 +125,14 @@ class Jobs:
                 variables.setdefault(name, {"title": name, "type": kind})
                 found[name] = value
 
+            for kind, request in _REQUESTS[bool(self.gpus)].items():
+                names = f"{kind}_request", f"{kind}_limit"  # a limit is also the request
+                if names[0] in variables and not any(
+                    given.get(name) or variables.get(name, {}).get("default") for name in names
+                ):
+                    found[names[0]] = request
+            if pod.get(_GRACE, "{{ grace_seconds }}") == "{{ grace_seconds }}":
+                place(pod, _GRACE, "grace_seconds", "integer", _GRACE_SECONDS)
             if self.gpus:
                 limits = container.setdefault("resources", {}).setdefault("limits", {})
                 place(limits, "nvidia.com/gpu", "gpus", "integer", self.gpus)
@@ -132,6 +142,8 @@ class Jobs:
             if self.secret:
                 place(container, "envFrom", "env_from", "array", [{"secretRef": {"name": self.secret}}])
         except (LookupError, TypeError, AttributeError):
+            if not (self.gpus or self.secret):
+                return {}
             raise RecipeError(
                 f"The template of the pool {self.pool} has no container as Prefect's own has. Set its GPUs and its "
                 "secret there, and deploy without --gpus and --secret."

@@ -39,10 +39,10 @@ from prefect.task_runners import TaskRunner
 from tokenloom.configs.errors import NotRun, RecipeError, TokenloomError
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.flows.runtime.dask_worker import VERSION, find_obstacle, pickle_flow_context, run_task, send_backlog
-from tokenloom.flows.runtime.entry import Recorded
 from tokenloom.flows.runtime.forkserver import ONE_THREAD, START_METHOD, environment, start_forkserver
 from tokenloom.flows.runtime.outages import server_health
 from tokenloom.flows.runtime.slurm import slurm_client
+from tokenloom.flows.runtime.states import Recorded
 from tokenloom.storage.retry import StoreError, default_patience
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console
@@ -70,7 +70,9 @@ _LOCAL_SETTINGS = _OWN_CLUSTER | {
     "distributed.admin.system-monitor.interval": "10s",
     "distributed.worker.multiprocessing-method": START_METHOD,
     "distributed.nanny.pre-spawn-environ": _WORKER_VARIABLES,
+    "logging.distributed": "critical",
 }
+logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs every connection, and each error that it raises
 
 
 class _DaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
@@ -286,7 +288,6 @@ def check_scheduler(address: str) -> None:
 
 def _connect(address: str, store: Store | None = None) -> Client:
     """Connects to a user's cluster, and checks its packages and, given a `store`, its workers' access."""
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs a traceback for each error that it raises
     try:
         with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning), ExitStack() as on_error:
             client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

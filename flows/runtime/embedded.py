@@ -12,12 +12,12 @@ from tokenloom.flows.runtime.server import HOME_LOCK, set_prefect_defaults, writ
 from tokenloom.tasks.common.resources import collect_rarely, imported_for_good
 
 
-def start_unless_named() -> str:
-    """Returns the URL of the server that the user's profile names, or else of one embedded in this process."""
+def start_unless_named(is_away: bool = False) -> str:
+    """Returns the URL of the user's server, unless there is none or it `is_away`: then one is embedded here."""
     os.environ.setdefault("PREFECT_API_BLOCKS_REGISTER_ON_START", "false")  # a second, for forms that only the UI shows
     set_prefect_defaults()
     collect_rarely()
-    if named := imported_for_good("prefect.settings").get_current_settings().api.url:
+    if (named := imported_for_good("prefect.settings").get_current_settings().api.url) and not is_away:
         return named
     imported_for_good("prefect.server.api.server")
     return _serve(socket.create_server(("127.0.0.1", 0)), api_only=True)

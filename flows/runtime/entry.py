@@ -1,11 +1,12 @@
 """What every flow does around its work: its name and tags, its checks, its progress bars, and how it ends.
 
-`recipe_flow` makes the flows, and the task runners here end only once Prefect's API holds their task runs.
+`recipe_flow` makes the flows.
 """
 
 import functools
 import inspect
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,25 +16,26 @@ from uuid import UUID
 
 import httpx
 import pyarrow as pa
-from prefect import Flow, flow, get_run_logger, tags
-from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun
-from prefect.context import FlowRunContext, SyncClientContext, TagsContext
-from prefect.events.worker import EventsWorker
-from prefect.futures import PrefectConcurrentFuture
+from prefect import Flow, flow, get_client, get_run_logger, tags
+from prefect.client.schemas.objects import FlowRun, StateType
+from prefect.context import FlowRunContext, TagsContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.settings import temporary_settings
-from prefect.states import Cancelled, Crashed, Failed
-from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+from prefect.states import Failed
+from prefect.task_runners import TaskRunner
 
-from tokenloom.configs.errors import NothingNew, TokenloomError
+from tokenloom.configs.errors import NothingNew, ServerAway, TokenloomError
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.forms import as_typed, check_spares_schedule, dated_in_zone
-from tokenloom.flows.runtime.outages import ServerAway, server_health
+from tokenloom.flows.runtime.outages import server_health
+from tokenloom.flows.runtime.states import cancel_if_stopped, end_abandoned_tasks
+from tokenloom.flows.runtime.summary import publish_summary
+from tokenloom.storage.locks import LockedError
 from tokenloom.storage.retry import is_s3_error, other_fault
 from tokenloom.tasks.common.progress import console, watched_by
 from tokenloom.tasks.common.resources import cores
-from tokenloom.tasks.common.tasks import DEPLOYED_TAG, ProgressArtifacts, as_read, flush_artifacts
+from tokenloom.tasks.common.tasks import DEPLOYED_TAG, TAG, ProgressArtifacts, as_read, flush_artifacts
 from tokenloom.tasks.common.workers import exit_when_orphaned
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
@@ -42,14 +44,10 @@ from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.slurm import placed_by_slurm
 
-TAG = "tokenloom"
 HEARTBEAT_SECONDS = 30
 
 _HURRIED_SECONDS = 3
-_RECORDER_SECONDS = 1.5
-_RECORDING_SECONDS = 60
-_AFTER_OUTAGE_SECONDS = 15  # a worker that starts during one loses its events for good
-_ENDED = ["Completed", "Failed", "Crashed", "Cancelled", "NotReady", "TimedOut"]
+_LEASE_WAIT_SECONDS = 600  # for an earlier try to be stopped, and for its lease to run out
 
 
 def recipe_flow(
@@ -72,20 +70,26 @@ def recipe_flow(
                 run = deployed_run()
                 recipe = placed_by_slurm(resolve(as_typed(run, recipe) if run else recipe))
                 if run:
+                    threading.Thread(target=exit_when_orphaned, args=[os.getppid()], daemon=True).start()
                     check_spares_schedule(run, recipe, lambda each: placed_by_slurm(resolve(_dated(each))))
+                end_abandoned_tasks()
                 bars = ProgressArtifacts(recipe.name, label or stage or work.__name__, recipe.store)
                 with _untagged(recipe), watched_by(bars):
                     if not run or _has_work(recipe, checked_stage, given.get("shards") or ()):
-                        work(recipe=recipe, **given)
+                        _once_unlocked(functools.partial(work, recipe=recipe, **given), waits=bool(run))
+                        if checked_stage and not _has_parent() and stage_of(recipe, checked_stage).is_done():
+                            publish_summary(recipe)
             except NothingNew as reason:
                 log.info("%s", reason)
                 console.print(str(reason))
             except Exception as error:
+                if deployed_run() and _is_evicted():  # a library may have turned the signal into an error of its own
+                    raise TerminationSignal(signal.SIGTERM) from error
                 known = other_fault(error) if is_s3_error(error) else error
                 reachable = _can_report()
                 if not isinstance(known, TokenloomError):
                     raise
-                log.error("%s", message := as_read(str(known)))
+                log.error("%s", message := as_read(str(known), recipe.name))
                 if not reachable:
                     raise known from None
                 return Failed(message=message, data=known)  # so that the UI shows the message, not a traceback
@@ -100,9 +104,24 @@ def recipe_flow(
             recipe = _dated(flow_run.parameters["recipe"], is_existing=bool(label))
             return run_name_of(stage_of(recipe, stage), label) if stage else recipe.name
 
-        return flow(flow_run_name=run_name, task_runner=task_runner, persist_result=False)(entered)
+        return flow(
+            flow_run_name=run_name, task_runner=task_runner, persist_result=False, on_crashed=[cancel_if_stopped]
+        )(entered)
 
     return decorate
+
+
+def _once_unlocked(work: Callable[[], None], waits: bool) -> None:
+    """Does the work. A deployed run `waits` for a lock, which its own evicted job may still hold."""
+    deadline = time.monotonic() + _LEASE_WAIT_SECONDS * waits
+    while True:
+        try:
+            return work()
+        except LockedError as error:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise
+            get_run_logger().info("%s. Waiting up to %d s more.", str(error).partition(". ")[0], left)
+            time.sleep(15)
 
 
 def run_name_of(stage: Stage, label: str | None = None) -> str:
@@ -142,12 +161,22 @@ def deployed_run() -> FlowRun | None:
     return run if run and run.deployment_id else None
 
 
+def _has_parent() -> bool:
+    return bool((context := FlowRunContext.get()) and context.flow_run and context.flow_run.parent_task_run_id)
+
+
+def _is_evicted() -> bool:
+    """Whether Prefect has scheduled this run again, as it does before it stops a pod's flow."""
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        return client.read_flow_run(UUID(flow_run.id)).state_type == StateType.SCHEDULED
+    return False
+
+
 def log_warning(warning: str) -> None:
     get_run_logger().warning("%s", as_read(warning))
 
 
 def _has_work(recipe: Recipe, stage: str | None, shards: Sequence[int]) -> bool:
-    threading.Thread(target=exit_when_orphaned, args=[os.getppid()], daemon=True).start()
     for notice in stage_of(recipe, stage).notices() if stage else ():
         log_warning(notice)
     if stage and not preflight(recipe, [stage], shards=shards, warn=log_warning):
@@ -162,65 +191,3 @@ def _dated(recipe: Recipe, is_existing: bool = False) -> Recipe:
         if is_existing and (latest := latest_run(recipe)):
             return latest
     return dated_in_zone(recipe, flow_run.scheduled_start_time)
-
-
-class Recorded(TaskRunner[Any]):
-    """A task runner's mixin, which waits at the flow's end until the API holds every task run.
-
-    Task runs reach the API as events, which are lost if their process or an embedded server exits first.
-    """
-
-    def __enter__(self) -> Any:
-        self._entered = time.monotonic()
-        self._futures: list[PrefectConcurrentFuture[Any]] = []
-        return super().__enter__()
-
-    def submit(self, *args: Any, **kwargs: Any) -> Any:
-        self._flow_run = flow_run.id
-        self._futures.append(future := super().submit(*args, **kwargs))  # type: ignore[safe-super]
-        return future
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
-        is_stopped = not isinstance(error, Exception | None)
-        if self._futures and (not is_stopped or server_health().answers()):
-            # What the store holds stands, even if the API has gone away.
-            with suppress(httpx.HTTPError, TokenloomError), SyncClientContext.get_or_create() as context:
-                (self._cancel_unended if is_stopped else self._record)(context.client)
-
-    def _cancel_unended(self, client: SyncPrefectClient) -> None:
-        """After Ctrl-C or SIGTERM, a task has nobody left to end its run. The API records a second behind."""
-        EventsWorker.drain_all(timeout=1)
-        time.sleep(_RECORDER_SECONDS)
-        for run in self._unended(client):
-            client.set_task_run_state(UUID(run["id"]), Cancelled(message="The run was stopped."), force=True)
-
-    def _unended(self, client: SyncPrefectClient) -> list[dict[str, Any]]:
-        unended = self._runs_that({"type": {"any_": ["PENDING", "RUNNING", "SCHEDULED"]}})
-        return client.request("POST", "/task_runs/filter", json=unended).json()
-
-    def _record(self, client: SyncPrefectClient) -> None:
-        started = [each for each in self._futures if not each.wrapped_future.cancelled()]
-        lost = {str(each.task_run_id): error for each in started if (error := each.wrapped_future.exception())}
-        self._wait_until_recorded(client, len(started) - len(lost))
-        if lost:  # a task whose worker died has nobody left to end its run
-            for run in self._unended(client):
-                if run["id"] in lost:
-                    client.set_task_run_state(UUID(run["id"]), Crashed(message=str(lost[run["id"]])), force=True)
-
-    def _wait_until_recorded(self, client: SyncPrefectClient, expected: int) -> None:
-        seconds = _AFTER_OUTAGE_SECONDS if server_health().last_away > self._entered else _RECORDING_SECONDS
-        ended, deadline = self._runs_that({"name": {"any_": _ENDED}}), time.monotonic() + seconds
-        pause = 0.1
-        while (count := client.request("POST", "/task_runs/count", json=ended).json()) < expected:
-            if time.monotonic() > deadline:
-                console.print(f"Prefect has recorded only {count:,} of {expected:,} task runs so far.")
-                return
-            time.sleep(pause := min(2.0, 1.15 * pause))  # Prefect Cloud limits the requests in a minute
-
-    def _runs_that(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {"flow_runs": {"id": {"any_": [self._flow_run]}}, "task_runs": {"state": state}}
-
-
-class Threads(Recorded, ThreadPoolTaskRunner[Any]):
-    """Runs tasks in threads, which suits those that only wait on a worker process."""

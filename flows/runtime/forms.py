@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -21,9 +21,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from pydantic import ValidationError
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.configs.schema import Recipe, dated
-from tokenloom.configs.settings import stage_settings, without_defaults
+from tokenloom.configs.settings import as_data, in_order, stage_settings, without_defaults
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 
@@ -31,6 +31,9 @@ _QUEUE_SECONDS = 3
 _RESTARTED = "tokenloom.restarted"
 ZONE_VARIABLE = "TOKENLOOM_TIMEZONE"
 """Set by a deployment to its schedule's time zone, in which a name's date is read."""
+ORDER_VARIABLE = "TOKENLOOM_ORDER"
+"""Set by a deployment to the order of its recipe's sources and sets, which Postgres does not keep."""
+_MOST_CRASHES_AN_HOUR = 10
 
 
 def dated_in_zone(recipe: Recipe, when: datetime) -> Recipe:
@@ -50,9 +53,50 @@ def note_restart(run: FlowRun) -> None:
 def as_typed(run: FlowRun, recipe: Recipe) -> Recipe:
     """Returns the recipe without the defaults that the form has filled in, which would count as set."""
     assert run.deployment_id
+    recipe = _in_deployed_order(as_data(recipe))
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         return without_defaults(recipe, client.read_deployment(run.deployment_id).parameters.get("recipe"))
     return recipe
+
+
+def _in_deployed_order(data: Any) -> Recipe:
+    return Recipe.model_validate(in_order(data, os.environ.get(ORDER_VARIABLE, "").split()))
+
+
+def as_text(value: Any) -> Any:
+    """Returns a recipe's data with its numbers as text, which is how the form holds them."""
+    if isinstance(value, dict):
+        return {key: each if key == "where" else as_text(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(as_text, value))
+    return str(value) if type(value) in (int, float) else value
+
+
+def with_text_fields(schema: Any) -> Any:
+    """Returns a flow's schema with a text field for each number. The UI's number fields would read 200K as 200."""
+    if isinstance(schema, list):
+        return list(map(with_text_fields, schema))
+    if not isinstance(schema, dict):
+        return schema
+    found = {key: each if key == "where" else with_text_fields(each) for key, each in schema.items()}
+    found |= {"default": as_text(schema["default"])} if "default" in schema else {}
+    if found.get("type") in ("integer", "number"):
+        return {key: found[key] for key in ("title", "description", "default") if key in found} | {"type": "string"}
+    if (text := {"type": "string"}) in found.get("anyOf", ()):  # it then takes `all` too
+        others = [each for each in found.pop("anyOf") if each.get("type") != "string"]
+        return found | ({"anyOf": [text, *others]} if others else text)
+    return found
+
+
+def check_crashes(run: FlowRun) -> None:
+    """Ends a run that the server would otherwise schedule again for ever, as one that runs out of memory."""
+    with get_client(sync_client=True) as client:
+        states, since = client.read_flow_run_states(run.id), datetime.now(UTC) - timedelta(hours=1)
+    if sum(each.is_crashed() and each.timestamp > since for each in states) >= _MOST_CRASHES_AN_HOUR:
+        raise TokenloomError(
+            f"This run has crashed {_MOST_CRASHES_AN_HOUR} times within an hour. Finished work is kept. See whether "
+            "its machine runs out of memory, and start a new run."
+        )
 
 
 def check_spares_schedule(run: FlowRun, recipe: Recipe, resolved: Callable[[Recipe], Recipe]) -> None:
@@ -65,7 +109,7 @@ def check_spares_schedule(run: FlowRun, recipe: Recipe, resolved: Callable[[Reci
         try:
             name = client.read_deployment(run.deployment_id).name
             deployment = client.read_deployment_by_name(f"run/{name}")
-            scheduled = resolved(Recipe.model_validate(deployment.parameters.get("recipe")))
+            scheduled = resolved(_in_deployed_order(deployment.parameters.get("recipe")))
         except (ObjectNotFound, ValidationError, RecipeError):  # there is no schedule that could run
             return
         if scheduled.name != recipe.name:
@@ -105,6 +149,8 @@ def cancelling_repeats(run: FlowRun) -> Iterator[None]:
         with get_client(sync_client=True, httpx_settings={"timeout": 10}) as client:
             while not ended.wait(_QUEUE_SECONDS):
                 with suppress(httpx.HTTPError, ObjectNotFound):
+                    if client.read_flow_run(run.id).run_count > run.run_count:
+                        os._exit(0)  # it was taken for lost, and any state that it set would end its successor
                     _cancel_repeats(client, run)
 
     threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
@@ -121,7 +167,8 @@ def _cancel_repeats(client: SyncPrefectClient, run: FlowRun) -> None:
         "expected_start_time": {"before_": datetime.now(UTC).isoformat()},
     }
     waiting = client.request("POST", "/flow_runs/filter", json={"flow_runs": due, "sort": "EXPECTED_START_TIME_ASC"})
-    runs = [run, *map(FlowRun.model_validate, waiting.json())]
+    others = (each for each in map(FlowRun.model_validate, waiting.json()) if each.id != run.id)
+    runs = [run, *others]  # a run that is being evicted waits in the queue itself
     for at, each in enumerate(runs):
         if any(repeats(each, earlier) for earlier in runs[:at]):
             message = "An earlier run of the same recipe had not ended, so this one had nothing to add."

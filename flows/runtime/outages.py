@@ -10,18 +10,17 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 
 import httpx
 from prefect import get_client
 from prefect.context import SyncClientContext
-from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
-from tokenloom.configs.errors import TokenloomError, redacted
+from tokenloom.configs.errors import ServerAway, redacted
+from tokenloom.flows.runtime.internals import drop_unsent
 from tokenloom.storage.retry import default_patience
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.tasks import is_server_outage
@@ -29,10 +28,6 @@ from tokenloom.tasks.common.tasks import is_server_outage
 _WATCH_SECONDS = 5
 _FRESH_SECONDS = 1
 _NOTICE_SECONDS = 30
-
-
-class ServerAway(TokenloomError):
-    """The Prefect server stayed away for longer than it is waited for."""
 
 
 @contextmanager
@@ -54,7 +49,7 @@ def tolerate_outages() -> Iterator[None]:
         try:
             health.wait()
         except ServerAway as away:
-            raise handled or away from None
+            raise (away if isinstance(handled, httpx.TransportError | None) else handled) from None  # or it is retried
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -63,12 +58,12 @@ def tolerate_outages() -> Iterator[None]:
     except httpx.TransportError as error:  # from a client that Prefect made for one request
         raise ServerAway(
             redacted(f"The Prefect server at {get_current_settings().api.url} went away ({error}). ")
-            + "Finished work is stored. Run again when the server is back."
+            + "Finished work is stored."
         ) from None
     finally:
         ended.set()
         if health.was_away or not health.answers():
-            _drop_unsent()
+            drop_unsent()
 
 
 class ServerHealth:
@@ -115,8 +110,7 @@ class ServerHealth:
             if (away := now - (self._away_since or now)) >= patience:
                 raise ServerAway(
                     f"{self._name} has not answered for {away:.0f} s, and its record of this run is incomplete. "
-                    "Finished work is stored. If any is left, run again when the server is back, or unset "
-                    "PREFECT_API_URL to use an embedded one."
+                    "Finished work is stored."
                 )
             if now - last_notice >= _NOTICE_SECONDS:
                 last_notice = now
@@ -130,11 +124,3 @@ _health_of = cache(ServerHealth)
 def server_health() -> ServerHealth:
     """Returns the health of the server that the current settings name."""
     return _health_of(get_current_settings().api.url or "")
-
-
-def _drop_unsent() -> None:
-    """Stops the services that send events and logs. Prefect has no public way to do that without draining them."""
-    with suppress(AttributeError):
-        for service in list(EventsWorker._instances.values()):  # type: ignore[misc]
-            if isinstance(service, EventsWorker | APILogWorker) and service._loop and service._task:
-                service._loop.call_soon_threadsafe(service._task.cancel)

@@ -1,83 +1,92 @@
-"""Deployed runs: running a stage on a work pool as if it were called, and the server's automations.
-
-The server does two things by itself: it marks a run whose heartbeats stop as crashed, and notifies of a failed one.
-"""
+"""Runs a stage on a work pool as if it were called, through evictions of its job and of its parent's."""
 
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import timedelta
-from typing import Any
+from collections.abc import Callable
 from uuid import UUID
 
 from prefect import get_client, get_run_logger
-from prefect.blocks.abstract import NotificationBlock
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.deployments import run_deployment
-from prefect.events.actions import ChangeFlowRunState, SendNotification
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.events.schemas.events import ResourceSpecification
 from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
 from prefect.states import Cancelling
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
-from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS, TAG, run_name_of, tags_of
+from tokenloom.configs.settings import as_data
+from tokenloom.flows.runtime.entry import run_name_of, tags_of
 from tokenloom.flows.runtime.outages import server_health
-from tokenloom.tasks.common.tasks import DEPLOYED_TAG, is_server_outage
+from tokenloom.tasks.common.tasks import is_server_outage
 from tokenloom.tasks.stages.base import Stage
-from tokenloom.tasks.stages.registry import REGISTRY
 
-FLOW_NAMES = ["run", "repair", *(entry.command for entry in REGISTRY.values())]
+MOST_CRASHES = 5
+"""A stage is given up when it has crashed so often in a row, and stored no progress in between."""
 _POLL_SECONDS = 2
-SILENCE_SECONDS = 5 * HEARTBEAT_SECONDS
-_FLOW_RUNS = ResourceSpecification({"prefect.resource.id": "prefect.flow-run.*"})
-_WATCH = f"{TAG}: mark silent runs as crashed"
-_WITHOUT_HEARTBEATS = (
-    *("Completed", "Failed", "Cancelled", "Crashed", "TimedOut"),
-    *("Scheduled", "AwaitingRetry", "AwaitingConcurrencySlot", "Late", "Pending", "Paused", "Suspended"),
-)
-
-
-def parameters_of(recipe: Recipe) -> dict[str, Any]:
-    """Returns a deployed flow's parameters. Unset keys stay unset, so that a started stage keeps its stored values."""
-    return {"recipe": recipe.model_dump(mode="json", exclude_unset=True, exclude_none=True) | {"store": recipe.store}}
 
 
 def run_deployed(deployment: str, stage: Stage) -> None:
-    """Runs a stage's deployment. Unlike `run_deployment` alone, it raises a failure and passes on a cancellation."""
+    """Runs a stage's deployment, again after a crash. It raises a failure, and passes on a cancellation."""
+    crashes, progress = 0, stage.progress()
+    with get_client(sync_client=True) as client:
+        while True:
+            child = _living_child(client, stage) or _new_child(deployment, stage)
+            get_run_logger().info("%s runs in the pool %s.", child.name, child.work_pool_name)
+            try:
+                ended, state = wait_for_end(client, child.id)
+            except BaseException:  # the child outlives a parent that is only evicted
+                own = client.read_flow_run(UUID(flow_run.id)).state_type
+                if own in (StateType.CANCELLING, StateType.CANCELLED):
+                    client.set_flow_run_state(child.id, Cancelling(message="The run that started it was cancelled."))
+                raise
+            crashes = 1 + crashes * (progress == (progress := stage.progress()))
+            if not state.is_crashed() or crashes == MOST_CRASHES:
+                break
+            get_run_logger().warning("%s crashed, and is started again. %s", child.name, state.message)
+    if not state.is_completed():
+        raise TokenloomError(f"{stage.name}: {_cause(ended, state)}")
+
+
+def _cause(run: FlowRun, state: State) -> str | None:
+    if not state.is_crashed():
+        return state.message if state.is_failed() else f"It ended as {state.name}. Retry the run to resume it."
+    said, pool = str(state.message).rstrip("."), run.work_pool_name
+    if not run.run_count:
+        return f"Its job ended before its flow began. {said}.\nRetry the run once the pool {pool} can start its jobs."
+    return (
+        f"It crashed {MOST_CRASHES} times in a row, and stored no progress. {said}.\nGive the jobs of the pool {pool} "
+        "more memory, or lower the stage's `checkpoint_every`, and retry the run."
+    )
+
+
+def _living_child(client: SyncPrefectClient, stage: Stage) -> FlowRun | None:
+    """Returns the stage's run that an earlier try of this one has started, unless it has ended."""
+    ours = {"parent_flow_run_id": {"any_": [flow_run.id]}, "name": {"any_": [run_name_of(stage)]}}
+    living = ours | {"state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING"]}}}
+    found = client.request("POST", "/flow_runs/filter", json={"flow_runs": living}).json()
+    return next(map(FlowRun.model_validate, found), None)
+
+
+def _new_child(deployment: str, stage: Stage) -> FlowRun:
     try:
-        child: FlowRun = run_deployment(  # type: ignore[assignment]
+        return run_deployment(  # type: ignore[return-value]
             deployment,
-            parameters=parameters_of(stage.recipe),
+            parameters={"recipe": as_data(stage.recipe)},
             flow_run_name=run_name_of(stage),
             tags=[*tags_of(stage.recipe), stage.name],
             timeout=0,
         )
     except ObjectNotFound:
         raise RecipeError(f"There is no deployment {deployment}. Run `tokenloom deploy` with this recipe.") from None
-    get_run_logger().info("%s waits for a worker of the pool %s.", child.name, child.work_pool_name)
-    with get_client(sync_client=True) as client:
-        try:
-            ended, state = _wait_for_end(client, child.id)
-        except BaseException:
-            client.set_flow_run_state(child.id, Cancelling(message="The run that started this stage was stopped."))
-            raise
-    if not state.is_completed():
-        cause = state.message if state.is_failed() else f"It ended as {state.name}. Retry the run to resume it."
-        if state.is_crashed() and not ended.run_count:
-            cause = (
-                f"Its job ended before its flow began. {str(state.message).rstrip('.')}.\n"
-                f"Retry the run once the pool {ended.work_pool_name} can start jobs that have Tokenloom."
-            )
-        raise TokenloomError(f"{stage.name}: {cause}")
 
 
-def _wait_for_end(client: SyncPrefectClient, id: UUID) -> tuple[FlowRun, State]:
+def wait_for_end(
+    client: SyncPrefectClient, id: UUID, meanwhile: Callable[[], object] = lambda: None
+) -> tuple[FlowRun, State]:
+    """Polls a run until its state is final, through outages of the server."""
     while True:
         try:
             run = client.read_flow_run(id)
+            meanwhile()
             if run.state and run.state.is_final():
                 return run, run.state
         except Exception as error:
@@ -85,73 +94,3 @@ def _wait_for_end(client: SyncPrefectClient, id: UUID) -> tuple[FlowRun, State]:
                 raise
             server_health().wait()
         time.sleep(_POLL_SECONDS)
-
-
-def watch_heartbeats() -> None:
-    """Has the server mark a deployed run whose machine is lost as crashed. It would stay `Running` for ever."""
-    message = "The run's process or its machine is gone. Finished work is kept, and a retry or the next run resumes it."
-    crash = ChangeFlowRunState(name=None, state=StateType.CRASHED, message=message, force=False)
-    _replace(_WATCH, AutomationCore(name=_WATCH, trigger=_silence(), actions=[crash]))
-
-
-def _silence() -> EventTrigger:
-    """Triggers on a silent deployed run. A command survives an outage, which the server would take for silence."""
-    ours: dict[str, str | list[str]] = {"prefect.resource.role": "flow", "prefect.resource.name": FLOW_NAMES}
-    return EventTrigger(
-        match=_FLOW_RUNS,
-        match_related=[
-            ResourceSpecification(ours),
-            ResourceSpecification({"prefect.resource.id": f"prefect.tag.{TAG}"}),
-            ResourceSpecification({"prefect.resource.id": ["prefect.deployment.*", f"prefect.tag.{DEPLOYED_TAG}"]}),
-        ],
-        after={"prefect.flow-run.heartbeat"},
-        expect={f"prefect.flow-run.{event}" for event in ("heartbeat", *_WITHOUT_HEARTBEATS)},
-        for_each={"prefect.resource.id"},
-        posture=Posture.Proactive,
-        threshold=1,
-        within=timedelta(seconds=SILENCE_SECONDS),
-    )
-
-
-def notification_block(slug: str) -> UUID:
-    """Returns the id of the notification block that is named as TYPE/NAME."""
-    kind, _, name = slug.partition("/")
-    needed = set(NotificationBlock._block_schema_capabilities or ())
-    if name:
-        with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-            document = client.read_block_document_by_name(name, kind, include_secrets=False)
-            if document.block_schema and needed <= set(document.block_schema.capabilities):
-                return document.id
-    raise RecipeError(
-        f"--notify {slug} is no notification block on the Prefect server. Create one under Blocks in its UI, and "
-        "name it as TYPE/NAME, such as slack-webhook/team."
-    )
-
-
-def notify_failures(recipe: str, deployments: Sequence[UUID], block: UUID | None) -> None:
-    """Has the server notify the block when a run fails. Without a block, the recipe's notification is removed."""
-    name, automation = f"{TAG}: tell when {recipe} fails", None
-    if block:
-        trigger = EventTrigger(
-            match=_FLOW_RUNS,
-            match_related=ResourceSpecification(
-                {"prefect.resource.id": [f"prefect.deployment.{each}" for each in deployments]}
-            ),
-            expect={"prefect.flow-run.Failed", "prefect.flow-run.Crashed"},
-            for_each={"prefect.resource.id"},
-        )
-        subject, body = "{{ flow_run.name }}: {{ flow_run.state.name }}", "{{ flow_run.state.message }}"
-        send = SendNotification(block_document_id=block, subject=subject, body=body + "\n{{ flow_run|ui_url }}")
-        automation = AutomationCore(name=name, trigger=trigger, actions=[send])
-    _replace(name, automation)
-
-
-def _replace(name: str, automation: AutomationCore | None) -> None:
-    with get_client(sync_client=True) as client:
-        if not (found := client.read_automations_by_name(name)):
-            if automation:
-                client.create_automation(automation)
-        elif not automation:
-            client.delete_automation(found[0].id)
-        elif (found[0].trigger, found[0].actions) != (automation.trigger, automation.actions):
-            client.update_automation(found[0].id, automation)  # which forgets the runs that it was watching

@@ -45,21 +45,21 @@ def set_prefect_defaults() -> None:
 
 
 @contextmanager
-def prefect_api(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Provides an API for one command. `meanwhile` is called while a server starts, and so must not need it."""
+def prefect_api(meanwhile: Callable[[], object] = lambda: None, is_away: bool = False) -> Iterator[None]:
+    """Provides an API for one command: the user's, unless that `is_away`. `meanwhile` is called while one starts."""
     with ExitStack() as held:
         starting = None
-        if not os.environ.get("PREFECT_API_URL"):  # a profile may yet name a server, but finding out takes a second
+        if is_away or not os.environ.get("PREFECT_API_URL"):  # finding out whether a profile names one takes a second
             background = held.enter_context(ThreadPoolExecutor(1))
             server = held.enter_context(WorkerGroup("embedded Prefect server", _EMBEDDED))
-            starting = background.submit(server.call, "start_unless_named")
+            starting = background.submit(server.call, "start_unless_named", is_away)
         from prefect.events.worker import EventsWorker
         from prefect.logging.handlers import APILogWorker
         from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
         if not starting and not get_current_settings().api.url:  # the variable was set after Prefect's import
             held.enter_context(temporary_settings({PREFECT_API_URL: os.environ["PREFECT_API_URL"]}))
-        if not (named := get_current_settings().api.url):
+        if not (named := get_current_settings().api.url and not is_away):
             console.print("Starting an embedded Prefect server.")
         meanwhile()
         if named:

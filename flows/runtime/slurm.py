@@ -44,14 +44,21 @@ def check_slurm(block: SlurmBlock) -> None:
 @contextmanager
 def slurm_client(block: SlurmBlock) -> Iterator[Client]:
     """Submits the jobs, waits for the first worker, and cancels them all at the end."""
-    from dask_jobqueue.slurm import SLURMCluster
+    from dask_jobqueue.slurm import SLURMCluster, SLURMJob
 
     check_slurm(block)
     (logs := Path(_LOGS).absolute()).mkdir(exist_ok=True)
+
+    class Job(SLURMJob):
+        def job_script(self) -> str:
+            """`dask-jobqueue` does not quote the paths of the keys."""
+            return super().job_script().replace(str(logs), shlex.quote(str(logs)))
+
     # A scheduler runs any code that it is sent. Only who can read this folder gets the keys to talk to it.
     with tempfile.TemporaryDirectory(dir=logs, prefix="keys-") as keys:
         try:
             cluster = SLURMCluster(
+                job_cls=Job,  # type: ignore[arg-type]
                 n_workers=block.jobs * block.cores,
                 job_name="tokenloom",
                 cores=block.cores,
@@ -61,12 +68,12 @@ def slurm_client(block: SlurmBlock) -> Iterator[Client]:
                 job_extra_directives=list(block.options),
                 job_script_prologue=["export PYTHONSAFEPATH=1 DASK_DISTRIBUTED__WORKER__HTTP__ROUTES='[]'"],
                 worker_extra_args=["--no-dashboard"],
-                python=sys.executable,
+                python=shlex.quote(sys.executable),
                 interface=block.interface,
                 scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 security=True,
                 shared_temp_directory=keys,
-                log_directory=str(logs),
+                log_directory=_LOGS,
                 silence_logs=logging.CRITICAL,
             )
         except (RuntimeError, ValueError) as error:

@@ -3,12 +3,13 @@
 import re
 
 _RESTART = r"start a custom run of `run` with `restart` set to \1"
+_REPAIR = r"a custom run of `repair` with `shards` set to [\1] and `name` to {name}"
 _MATERIALIZE = r"`(?:tokenloom )?materialize(?: RECIPE)?`"
 _REMEDIES = {
     # The schedule's name takes no other settings than those that were deployed.
     r"and run with --restart (\w+)": f"deploy the recipe again, and {_RESTART}",
     r"(?:use `tokenloom run` with|run with|run:? `?tokenloom run .*?) --restart (\w+)`?": _RESTART,
-    r"`tokenloom repair RECIPE --shard (\d+)`": r"a custom run of `repair` with `shards` set to [\1]",
+    r"`tokenloom repair RECIPE --shard (\d+)`": _REPAIR,
     r"use --set (\w+)=null": r"remove `\1` from the recipe, and deploy it again",
     r"Give --shard": "Give `shards`",
     rf"(?:use|run) {_MATERIALIZE} with --relist": "use, in a terminal, `tokenloom materialize RECIPE` with --relist",
@@ -20,7 +21,7 @@ _REMEDIES = {
 }
 
 
-def in_form_terms(message: str) -> str:
+def in_form_terms(message: str, name: str = "the run's") -> str:
     for pattern, remedy in _REMEDIES.items():
-        message = re.sub(pattern, remedy, message)
+        message = re.sub(pattern, remedy.format(name=name), message)
     return message

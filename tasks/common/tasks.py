@@ -41,6 +41,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 RETRY_DELAYS = [1.0, 4.0, 16.0, 60.0, 120.0, 120.0]
+TAG = "tokenloom"
 DEPLOYED_TAG = "deployed"
 """Marks a stage that runs in the process of a deployment's run, since it has no deployment of its own."""
 _QUICK_RETRIES = 3
@@ -93,10 +94,10 @@ def _should_retry(_: Any, run: TaskRun, state: State[Any]) -> bool:
     return True
 
 
-def as_read(message: str) -> str:
+def as_read(message: str, name: str = "the run's") -> str:
     """Returns a message with the remedies of whoever started the run: a command's flags, or the UI's fields."""
     run = context.flow_run if (context := FlowRunContext.get()) else None
-    return in_form_terms(message) if run and (run.deployment_id or DEPLOYED_TAG in run.tags) else message
+    return in_form_terms(message, name) if run and (run.deployment_id or DEPLOYED_TAG in run.tags) else message
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
@@ -200,9 +201,9 @@ class _Outbox:
 
     def put(self, key: str, request: _Request) -> None:
         with self._changed:
-            if not self._unsent:
+            is_idle, self._unsent[key] = not self._unsent, request
+            if is_idle:
                 threading.Thread(target=copy_context().run, args=[self._send_all], daemon=True).start()
-            self._unsent[key] = request
 
     def flush(self, seconds: float) -> None:
         with self._changed:

@@ -8,7 +8,7 @@ _CHARACTERS_FENCED = 4000
 
 def escaped(label: str) -> str:
     """Escapes a label as one line that cannot turn into markup, a link or an image."""
-    return re.sub(r"[\\`*\[\]<>|&!#~:@.$]|\b_|_\b", r"\\\g<0>", " ".join(label.split()))
+    return re.sub(r"[\\`*\[\]<>|&!#~:@.$]|\b_|_\b", r"\\\g<0>", printable(" ".join(label.split())))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:

@@ -101,8 +101,6 @@ class DatasetFactory:
     @classmethod
     def _find(cls, config: DatasetConfig) -> tuple[str, "type[Any] | NamedClass"]:
         block = config.dataset
-        if block.origin and not (block.files or block.hub or block.reader):
-            raise RecipeError("`from: sample` is only for the datasets of `sft` and `rl`. Name this one's `files`.")
         if block.text and (config.mode != "pretrain" or config.kind == "repository"):
             raise RecipeError("`dataset.text` is only for a source or replay of `kind: text` or `file`. Remove it.")
         if block.folders:

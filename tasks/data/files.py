@@ -64,6 +64,13 @@ def data_files(paths: Collection[str], with_tables: bool = False) -> list[str]:
     return [path for path in found if with_tables or backend_of(path) in ("jsonl", "parquet")] or found
 
 
+def _without_notes(paths: Collection[str], edition: int) -> list[str]:
+    """Leaves out a README or a licence that lies among files of another format."""
+    notes = {path for path in paths if re.fullmatch(r"(README|LICEN[CS]E)(\.\w+)?", posixpath.basename(path), re.I)}
+    formats = {posixpath.splitext(path)[1] for path in paths if path not in notes}
+    return [path for path in paths if edition == 1 or not formats or posixpath.splitext(path)[1] in formats]
+
+
 class Matches(NamedTuple):
     """A glob from its first wildcard on, and each file with its path from there: none, if it is named outright."""
 
@@ -89,7 +96,8 @@ def matches_of(patterns: Sequence[str], any_extension: bool, edition: int = EDIT
         with _explain_errors(pattern, "listed"):
             fs, whole = open_fs(pattern)
             matches, staged = request_file(pattern, partial(_glob, is_data=is_data, edition=edition), patience=0)
-        files = matches if any_extension else {path: matches[path] for path in data_files(matches, edition > 1)}
+        kept = _without_notes(matches, edition) if any_extension else data_files(matches, edition > 1)
+        files = {path: matches[path] for path in kept}
         if not matches:
             raise DataError(
                 f"{pattern} matches no file. Correct `dataset.files`: a relative path starts at the recipe's folder, "

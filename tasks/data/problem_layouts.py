@@ -106,7 +106,7 @@ class Fields:
         if last.role != "user":
             raise BadRecord(
                 f"`{key}` should end with the user's turn, not the {last.role}'s. "
-                "To open every answer, set `rl.prefill`."
+                "Remove that turn. RL can open every answer with its `prefill`."
             )
         system = self.first(("system", "system_prompt"))
         if system and not (earlier and earlier[0].role == "system"):
@@ -135,7 +135,7 @@ class Fields:
                 if (number := stated_number(answer := str(self.take("answer")))) is None:
                     raise UnusableTests(
                         f"`answer` should be a number or end in one, as in `#### 72`, but it ends in {answer[-40:]!r}. "
-                        "Other answers can be graded with `rl.reward.function`."
+                        "Only RL can grade other answers, with a `reward.function`."
                     )
                 return Grading(number)
             if empty := next((name for name in (*_TESTS, "inputs", "answer") if name in self.record), None):

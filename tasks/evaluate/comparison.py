@@ -22,7 +22,7 @@ from tokenloom.storage.records import fingerprint
 from tokenloom.storage.stages import Input
 from tokenloom.tasks.evaluate.runs import HELD_OUT_PASS_RATE, MIXTURE_SEED, Points, RunName, StoredRun
 
-_MARKS = string.ascii_uppercase + string.ascii_lowercase + string.digits
+_MARKS = string.ascii_uppercase
 _POINTS = 200
 _HELD_OUT_KEYS = (
     *("edition", "dataset", "holdout", "seq_len", "overlong"),
@@ -140,7 +140,9 @@ class Comparison:
     @cached_property
     def groups(self) -> list[Group]:
         return [
-            Group(_MARKS[number % len(_MARKS)], _pattern([self.label(run) for run in runs]), tuple(runs))
+            Group(
+                _MARKS[number % 26] + str(number // 26 or ""), _pattern([self.label(run) for run in runs]), tuple(runs)
+            )
             for number, runs in enumerate(_grouped(self.runs))
         ]
 

@@ -303,7 +303,7 @@ class _Sample:
                 repositories[each.name] += round(each.tokens / each.chance)
         largest = largest_first(repositories, LARGEST_REPOSITORIES)
         holds_nothing_out = bool(self.source.holdout) and not self._held_out
-        warnings = warnings_of(name, block, max(1, min(quota, self._available)), largest, languages, holds_nothing_out)
+        warnings = warnings_of(name, block, max(1, self._available), largest, languages, holds_nothing_out)
         margin, used = self._margin(), min(1.0, quota / max(1, self._available))
         if mixture.total_tokens != "all" and (self._available - margin) * block.epochs < quota:
             verb = "is" if (self._available + margin) * block.epochs < quota else "may be"

@@ -1,7 +1,6 @@
 """Frees the tokens of a store's pieces. Their tables stay, for `trace` and for planning other mixtures."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tokenloom.storage.locks import lock
@@ -10,6 +9,8 @@ from tokenloom.storage.pieces import TOKENS, Piece, find_piece, free_tokens, who
 from tokenloom.storage.stages import FAILURE
 from tokenloom.storage.store import Store
 
+PIECES_LOCK = "pieces"
+"""Every build of a mixture shares this lock, and `clean` takes it alone."""
 _AT_ONCE = 16
 
 
@@ -52,9 +53,7 @@ def plan_cleaning(store: Store) -> Cleaning:
 
 def clean(store: Store, cleaning: Cleaning) -> None:
     """Deletes the pieces' tokens. It is refused while any of the store's mixtures is being built."""
-    with ExitStack() as held, ThreadPoolExecutor(_AT_ONCE) as pool:
-        for folder in _mixtures(store).values():
-            held.enter_context(lock(store, folder.folder))
+    with lock(store, PIECES_LOCK), ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(lambda piece: free_tokens(store, piece.key), cleaning.pieces))
 
 

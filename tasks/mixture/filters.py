@@ -94,11 +94,14 @@ class Filters:
                 paths.add(file.path)
                 yield from self._apply(file, repository_fields)
 
-    def drop(self, path: str, reason: str, content: str = "") -> None:
-        """Notes that a file of the current document is dropped, or without a path the document itself."""
-        self.skipped[reason] += 1
+    def drop(self, path: str, reason: str, content: str = "", counts: bool = True) -> None:
+        """Notes that a file of the current document is dropped, or without a path the document itself.
+
+        A repository does not count once its files have.
+        """
+        self.skipped.update([reason] * counts)
         self.drops.append(Drop(self._name, self._position, path, reason))
-        if self.skipped[reason] <= EXAMPLES:
+        if counts and self.skipped[reason] <= EXAMPLES:
             self.examples[reason].append(Dropped(masked(self._name), masked(path), _excerpt(content)))
 
     def _apply(self, file: File, repository_fields: Record) -> list[File | BadRecord]:

@@ -47,8 +47,8 @@ def warnings_of(
     for repository, its_tokens in list(repositories.items())[:1]:
         if its_tokens > DOMINANT_SHARE * tokens:
             found.append(
-                f"One repository, {printable(repository)}, has {min(1, its_tokens / tokens):.0%} of the tokens that "
-                f"{name} gives the mixture. Add others, or cap it with {key}.filters.max_repository_tokens."
+                f"One repository, {printable(repository)}, has {min(1, its_tokens / tokens):.0%} of the tokens of "
+                f"{name}. Add others, or cap it with {key}.filters.max_repository_tokens."
             )
     if holds_nothing_out:
         found.append(

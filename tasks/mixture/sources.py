@@ -103,13 +103,13 @@ class Source:
             groups: Sequence[Sequence[int] | None] = [None]
             if self.block.split_by_language and isinstance(example, Repository):
                 groups = example.by_language() or groups
-            is_empty = True
+            is_empty, dropped = True, filters.skipped.total()
             for indexes in groups:
                 if document := with_files(self.document(dataset, unit, position, example, filters, indexes)):
                     is_empty = False
                     yield document
             if is_empty and self.block.kind == "repository":
-                filters.drop("", "empty document")
+                filters.drop("", "empty document", counts=filters.skipped.total() == dropped)
         filters.skipped.update(dataset.skipped)
 
     def document(

@@ -93,7 +93,7 @@ def report_failed_shards(folder: MixtureFolder, failures: Mapping[int, Exception
         (str(number), as_read(str(failures[number]))[:500] if number in failed else "Skipped")
         for number in sorted(failures)
     ]
-    advice = f"{escaped(summary)} Mend the cause, and press **Retry** on the run."
+    advice = f"{escaped(summary)} {as_read('Mend the cause, and run the command again.')}"
     page = f"# Failed shards\n\n{advice}\n\n{table(('shard', 'cause'), rows, left=2)}\n"
     Artifacts(folder, "its last failure").page(FAILED_SHARDS, page)
     return ShardsFailed(f"{summary} " + "\n  ".join(each.replace("\n", " ") for each in causes), sorted(failures))

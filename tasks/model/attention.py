@@ -4,12 +4,15 @@
 Queries are [B, T, H, D]. Keys and values are [B, S, K, D], where K divides H. N is B * T.
 """
 
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from tokenloom.tasks.model.internals import cpu_attention, cpu_attention_backward
 
 # In bf16 the CPU's backward kernel has a cost for each new length, many times the work of a short document.
 _FP32_BELOW_TOKENS = 1024
@@ -33,9 +36,17 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) 
     return F.scaled_dot_product_attention(query.transpose(1, 2), key, value, visible).transpose(1, 2)
 
 
-def fast_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+def fast_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, max_seqlen: int | None = None) -> Tensor:
     """Attends within each document. `bounds` holds, as int32, where each starts among the N tokens, and then N."""
-    return (_gpu_attention if query.is_cuda else _cpu_attention)(query, key, value, bounds)
+    if query.is_cuda:
+        return _gpu_attention(query, key, value, bounds, max_seqlen)
+    return _cpu_attention(query, key, value, bounds)
+
+
+def use_flash_attention_3(device: torch.device) -> None:
+    """Has `fast_attention` use FlashAttention 3, if that is installed and the GPU is a Hopper."""
+    if device.type == "cuda" and find_spec("flash_attn_interface") and torch.cuda.get_device_capability(device)[0] == 9:
+        torch.nn.attention.activate_flash_attention_impl("FA3")
 
 
 def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int, int], dtype: torch.dtype) -> float:
@@ -62,14 +73,14 @@ def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int
     return float(torch.stack(errors).max())
 
 
-def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, max_seqlen: int | None = None) -> Tensor:
     # It brings the compiler with it, which would cost every sampler a second.
     from torch.nn.attention.varlen import varlen_attn
 
     options: dict[str, Any] = {"window_size": (-1, 0)}  # without it a token would see those after it
     if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):
         options["enable_gqa"] = True
-    longest = query.size(1)
+    longest = min(query.size(1), max_seqlen or query.size(1))
     queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
     output = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, **options)
     return output.view_as(query)  # type: ignore[union-attr]
@@ -107,7 +118,7 @@ def _empty_gradients(grad_output: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, T
 def _each_document(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     outputs = _empty_outputs(query, key, value, bounds)
     for *inputs, output, logsumexp in _documents(bounds, query, key, value, *outputs):
-        output[:], logsumexp[:] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, is_causal=True)
+        output[:], logsumexp[:] = cpu_attention(*inputs, is_causal=True)
     return outputs
 
 
@@ -116,12 +127,11 @@ def _each_document_backward(
     grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, logsumexp: Tensor, bounds: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = _empty_gradients(grad_output)
-    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     for *saved, grad_query, grad_key, grad_value in _documents(
         bounds, grad_output.contiguous(), query, key, value, output, logsumexp, *gradients
     ):
         inputs = [each.float() for each in saved] if grad_query.size(2) < _FP32_BELOW_TOKENS else saved
-        grad_query[:], grad_key[:], grad_value[:] = backward(*inputs, 0.0, True)
+        grad_query[:], grad_key[:], grad_value[:] = cpu_attention_backward(*inputs, 0.0, True)
     return gradients
 
 

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from tokenloom.tasks.model.attention import document_mask, fast_attention, plain_attention
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.devices import prefers_onednn
+from tokenloom.tasks.model.internals import keep_graphs_whole, onednn_linear
 
 IGNORED = -100
 """The target of a token that is not supervised."""
@@ -38,6 +39,7 @@ class Layout(NamedTuple):
     cos: Tensor
     sin: Tensor
     documents: Tensor
+    max_seqlen: int | None = None
 
 
 class Decoder(nn.Module):
@@ -80,7 +82,7 @@ class Decoder(nn.Module):
 
     def compile_layers(self) -> None:
         """Compiles one graph that serves all layers, which leaves DDP's and FSDP's hooks to run between them."""
-        torch._dynamo.config.optimize_ddp = False
+        keep_graphs_whole()
         for part in (*self.layers, self.norm):
             part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
 
@@ -118,14 +120,16 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         bounds: Tensor | None = None,
         seen: Tensor | None = None,
+        max_seqlen: int | None = None,
     ) -> Tensor:
         """Returns hidden states [B, T, W] for ids and positions [B, T].
 
         A position counts from the start of the token's document, and a token attends no further back than that.
         With the same documents' `bounds`, the fast attention is used. A mask may stand in their place.
+        `max_seqlen` is a limit on their lengths, where they are far shorter than T.
         `seen` holds the image embeddings, [N, W], which the ids past the vocabulary stand for.
         """
-        layout = self.layout(positions, bounds)
+        layout = self.layout(positions, bounds)._replace(max_seqlen=max_seqlen)
         if seen is None:
             x = self.embed_tokens(ids).to(self.precision)
         else:
@@ -173,8 +177,9 @@ class Attention(nn.Module):
         query, key = _apply_rope(self.q_norm(query), layout), _apply_rope(self.k_norm(key), layout)
         if cache is not None:
             key, value = cache(self.layer, key, value)
-        attend = plain_attention if layout.documents.dtype == torch.bool else fast_attention
-        return self.o_proj(attend(query, key, value, layout.documents).flatten(2))
+        if layout.documents.dtype == torch.bool:
+            return self.o_proj(plain_attention(query, key, value, layout.documents).flatten(2))
+        return self.o_proj(fast_attention(query, key, value, layout.documents, layout.max_seqlen).flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -203,7 +208,7 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows, is_sampling = x.shape[:-1].numel(), torch.is_inference_mode_enabled()
         if rows > 1 and weight.numel() >= _ONEDNN_WEIGHTS and type(weight) is nn.Parameter and prefers_onednn():
             if is_sampling:  # this form has no gradient, and spares two copies
-                return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+                return onednn_linear(x, weight, bias)
             return F.linear(x.reshape(rows, -1).to_mkldnn(), weight, bias).to_dense().view(*x.shape[:-1], -1)
         if is_sampling and rows <= 48:  # MKL is then up to twice as fast with the weights on the left
             product = (weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)

@@ -15,7 +15,10 @@ from torch import Tensor
 
 from tokenloom.storage.arrays import Indexes
 from tokenloom.tasks.model.config import round_up
+from tokenloom.tasks.model.internals import mark_length_dynamic
 from tokenloom.tasks.model.samples import shared_prefix
+
+_SHORTEST_LIMIT = 1024
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Tree:
     ends: Indexes
     paths: dict[int, Indexes]
     """Each sequence's nodes, by the sequence's number."""
+    max_seqlen = None
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Returns ids and positions [1, N], and the mask [1, 1, N, N] that shows a node itself and its ancestors."""
@@ -37,17 +41,19 @@ class Tree:
 
 @dataclass(frozen=True)
 class Packed:
-    """Sequences end to end, and then one of padding."""
+    """Sequences end to end, and then some of padding."""
 
     ids: Indexes
     positions: Indexes
     paths: dict[int, Indexes]
+    max_seqlen: int
+    """No sequence is longer. Flash attention's work grows with it, and each value is compiled anew."""
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Returns ids and positions [1, N], and the sequences' bounds."""
         starts = np.append(np.flatnonzero(self.positions == 0), len(self.ids)).astype(np.int32)
         ids, positions, bounds = (torch.from_numpy(each).to(device) for each in (self.ids, self.positions, starts))
-        torch._dynamo.maybe_mark_dynamic(bounds, 0)  # or each new number of sequences would compile again
+        mark_length_dynamic(bounds)
         return ids[None], positions[None], bounds
 
 
@@ -91,8 +97,9 @@ def packs_of(sequences: Sequence[tuple[int, ...]], tokens: int, most: int | None
 
 
 def _pack(sequences: Sequence[tuple[int, ...]], paths: dict[int, Indexes], size: int, tokens: int) -> Packed:
-    positions = np.arange(round_up(size, tokens)) - size
+    longest = max(_SHORTEST_LIMIT, 1 << (max(map(len, paths.values())) - 1).bit_length())
+    positions = (np.arange(round_up(size, tokens)) - size) % longest
     ids = np.zeros_like(positions)
     for number, path in paths.items():
         ids[path], positions[path] = sequences[number], np.arange(len(path))
-    return Packed(ids, positions, paths)
+    return Packed(ids, positions, paths, longest)

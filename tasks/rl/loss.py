@@ -126,9 +126,10 @@ class Learner:
         wanted, rows, targets, behaviour, advantage = (torch.from_numpy(each).to(self.ranks.device) for each in arrays)
 
         ids, positions, documents = one.inputs(self.ranks.device)
+        layout = {"bounds": documents, "max_seqlen": one.max_seqlen}
         with torch.no_grad():
-            before = self.reference(ids, positions, bounds=documents)[0, wanted] if self.reference else None
-        hidden = self.model(ids, positions, bounds=documents)[0].index_select(0, wanted)
+            before = self.reference(ids, positions, **layout)[0, wanted] if self.reference else None
+        hidden = self.model(ids, positions, **layout)[0].index_select(0, wanted)
         size, sums = chunk_tokens(self.model.config, self.ranks.device.type), []
         chunks = [each.detach().requires_grad_() for each in hidden.split(size)]
         edges = np.searchsorted(row_of, size * np.arange(len(chunks) + 1)).tolist()

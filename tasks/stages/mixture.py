@@ -31,6 +31,7 @@ from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.mixture.ancestors import inherited_tokenizer
 from tokenloom.tasks.mixture.audit import Audit, audit
 from tokenloom.tasks.mixture.classifier import examples_reader, read_examples
+from tokenloom.tasks.mixture.clean import PIECES_LOCK
 from tokenloom.tasks.mixture.filters import Filters
 from tokenloom.tasks.mixture.fitting import FITTED, classifier_of, keep_fitted, make_tokenizer, stored_fitted
 from tokenloom.tasks.mixture.listing import changed_sources, list_sources, relocated, units_of
@@ -115,7 +116,7 @@ class MixtureStage(Stage):
     def attempt(self) -> Iterator[None]:
         """Frees the name if the data proves unfit or holds nothing new. Of several builds, the last to end does."""
         try:
-            with super().attempt():
+            with lock(self.folder.store, PIECES_LOCK, shared=True), super().attempt():
                 yield
         except (DataError, NothingNew) as error:
             try:

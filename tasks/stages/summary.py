@@ -2,9 +2,11 @@
 the parent flow keeps it as one page in the UI.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import Columns, escaped, fenced, table
 from tokenloom.tasks.data.quickstart import PROTOCOL
 from tokenloom.tasks.stages.base import Stage
@@ -17,7 +19,7 @@ _TOY = (
 )
 
 
-def next_steps(stages: Sequence[Stage], program: str = "tokenloom", arguments: str = "RECIPE") -> Iterator[str]:
+def next_steps(stages: Sequence[Stage], program: str, arguments: str) -> Iterator[str]:
     """Yields where the last of these stages' models is, and how to try it."""
     if not (trained := [stage for stage in stages if isinstance(stage, TrainingStage)]):
         return
@@ -30,6 +32,18 @@ def next_steps(stages: Sequence[Stage], program: str = "tokenloom", arguments: s
     yield f"Try it:      {program} generate {arguments} {prompt}"
 
 
+def summary_lines(stages: Sequence[Stage], program: str, arguments: str) -> Iterator[str]:
+    """Yields the summary as a terminal or a log shows it."""
+    for stage in stages:
+        yield from ("", *stage.summary())
+    yield from ("", *next_steps(stages, program, arguments))
+
+
+def stored_recipe(recipe: Recipe) -> str:
+    """Returns the argument that names a run in any command, on any machine that has its store."""
+    return shlex.quote(Store(recipe.store).location(f"recipes/{recipe.name}.json"))
+
+
 def summary_page(recipe: Recipe, done: Sequence[Stage], problem: str | None = None) -> str:
     """Returns Markdown on the stages that are done, the last first. `problem` is why the run has stopped."""
     left = [stage.title for stage in stages_of(recipe) if stage not in done]
@@ -39,11 +53,11 @@ def summary_page(recipe: Recipe, done: Sequence[Stage], problem: str | None = No
         parts = [f"# {escaped(recipe.name)} {'has failed' if problem else 'is not finished'}"]
         parts.append(f"Still to come: {', '.join(left)}.")
     if problem:
-        parts += [fenced(problem), "Finished work is kept. Mend the cause, and press **Retry** on this run."]
+        parts += [fenced(problem), "Finished work is kept. Mend the cause, and run it again."]
+    if steps := "\n".join(next_steps(done, "tokenloom", stored_recipe(recipe))):
+        parts.append(fenced(steps))
     for stage in reversed(done):
         parts += _as_markdown(stage.summary())
-    if steps := "\n".join(next_steps(done, arguments=f"RECIPE --set name={recipe.name}")):
-        parts += ["## Next", fenced(steps)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -53,7 +53,8 @@ class SupervisedStage(TrainingStage):
         first, last = state.held_out[0], state.held_out[-1]
         if last.values:
             rows = [("", "before", "after"), *self.held_out_rows(state)]
-            for name, bits in last.bits_per_byte.items():
+            # The evaluation measures those on plain text, and a summary has one value for each figure.
+            for name, bits in () if self.recipe.measures_held_out else last.bits_per_byte.items():
                 rows.append((f"bits per byte, {name}", f"{first.bits_per_byte[name]:.3f}", f"{bits:.3f}"))
             yield columns(rows)
             if sizes := ", ".join(f"{count:,} tokens of {name}" for name, count in last.tokens.items()):

@@ -27,6 +27,7 @@ from torch import Tensor
 
 from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.tasks.common.workers import WorkerFailed, WorkerInfo
+from tokenloom.tasks.model.internals import foreach_copy_
 from tokenloom.tasks.train.config import Placement
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ class Ranks:
         ends = itertools.accumulate(each.nbytes for each in tensors)
         for _, pairs in itertools.groupby(zip(ends, tensors, strict=True), lambda pair: pair[0] // _BUCKET_BYTES):
             bucket = [tensor.view(-1) for _, tensor in pairs]
-            torch._foreach_copy_(bucket, self.all_reduce(torch.cat(bucket)).split(list(map(len, bucket))))
+            foreach_copy_(bucket, self.all_reduce(torch.cat(bucket)).split(list(map(len, bucket))))
 
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's value."""

@@ -17,9 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
-from tokenloom.tasks.model.attention import fast_attention_error
+from tokenloom.tasks.model.attention import fast_attention_error, use_flash_attention_3
 from tokenloom.tasks.model.decoder import IGNORED, ChunkLoss, Decoder, chunk_loss, summed_loss
 from tokenloom.tasks.model.devices import choose_precision, describe, should_compile, use_repeatable_kernels
+from tokenloom.tasks.model.internals import mark_length_dynamic
 from tokenloom.tasks.model.memory import Training, chunk_tokens
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.config import ComputeConfig, OptimizerConfig
@@ -109,6 +110,8 @@ class Engine:
         self._sharded = compute.parallel == "fsdp" and ranks.world_size > 1
         mine = describe(device, precision, compute.memory_gb, ranks.local_world_size)
         self.fast = compute.attention == "auto" and mine.runs_fast_attention(model.config)
+        if self.fast and not compute.deterministic:
+            use_flash_attention_3(device)
 
         rows = math.ceil(size.rows / ranks.world_size)
         work = _work_of(model, size._replace(rows=rows), optimizer, compute, ranks.world_size if self._sharded else 1)
@@ -246,7 +249,7 @@ class ModelWithLoss(nn.Module):
         self, ids: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor, pixels: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Returns the summed loss, and each token's, [B, T]."""
-        torch._dynamo.maybe_mark_dynamic(bounds, 0)  # or each new number of documents would compile again
+        mark_length_dynamic(bounds)
         ids, seen = self.decoder.embed_images(ids, pixels)
         hidden = self.decoder(ids, positions, bounds=bounds if self.fast else None, seen=seen).flatten(0, 1)
         total, each = summed_loss(hidden, self.decoder.head, targets.flatten(), self.chunk_tokens, self.chunk)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.internals import foreach_add_, foreach_lerp_, foreach_mul_
 from tokenloom.tasks.train.config import OptimizerConfig
 from tokenloom.tasks.train.distributed import Ranks, full_tensor, sharded_like
 
@@ -91,12 +92,12 @@ class Muon(torch.optim.Optimizer):
                 if not self.state[matrix]:
                     self.state[matrix]["momentum"] = torch.zeros_like(matrix)
             gradients, momenta = [each.grad for each in matrices], [self.state[each]["momentum"] for each in matrices]
-            torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-            torch._foreach_lerp_(gradients, momenta, _MOMENTUM)
+            foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+            foreach_lerp_(gradients, momenta, _MOMENTUM)
             stack = full_tensor(torch.stack(gradients).to(self._precision))
             updates = self._ranks.divide(orthogonalize, stack).to(torch.float32, memory_format=torch.contiguous_format)
-            torch._foreach_mul_(matrices, 1 - rate * group["weight_decay"])
-            torch._foreach_add_(
+            foreach_mul_(matrices, 1 - rate * group["weight_decay"])
+            foreach_add_(
                 matrices,
                 [sharded_like(matrices[0], update) for update in updates],
                 alpha=-rate * 0.2 * max(stack.shape[1:]) ** 0.5,

@@ -11,10 +11,11 @@ import pytest
 from prefect import flow
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from support import build_mixture, cli, project, write_jsonl
+from support import answered, build_mixture, cli, project, write_jsonl
 
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.errors import ChangedError, DataError, NotRun
+from tokenloom.configs.settings import as_data
 from tokenloom.flows.runtime.forms import repeats
 from tokenloom.storage.runs import Metrics
 from tokenloom.storage.stages import StageFolder
@@ -22,9 +23,11 @@ from tokenloom.storage.store import Store
 from tokenloom.tasks.common.metrics import series_of
 from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
-from tokenloom.tasks.common.text import counted
+from tokenloom.tasks.common.text import counted, escaped
+from tokenloom.tasks.data.files import list_files
 from tokenloom.tasks.mixture import tasks
 from tokenloom.tasks.stages.registry import stage_of, stages_of
+from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.summary import summary_page
 
 
@@ -153,6 +156,46 @@ def test_a_run_without_an_evaluation_is_headed_by_its_last_stages_result(trained
 def test_a_curve_is_as_smooth_at_its_end_as_in_its_middle(steps):
     (at, _) = series_of(Metrics(step, {"loss": 0.0}) for step in range(steps))["loss"]
     assert 0 < len(at) <= 200 and len(set(np.diff(at[1:]))) <= 1
+
+
+def test_a_terminal_escape_in_a_name_is_spelt_out_in_an_error_and_on_a_page(tmp_path):
+    project(tmp_path)
+    (tmp_path / "a\x1b[2Jb.jsonl").write_text("{broken")
+    output = cli("audit", tmp_path / "recipe.yaml", f"--set=mixture.sources.web.dataset.files={tmp_path}/a*", status=2)
+    assert "a\\x1b[2Jb.jsonl" in output and "\x1b" not in output + escaped("MIT\x1b[2J")
+
+
+def test_a_readme_among_files_of_another_format_is_not_data(tmp_path):
+    for name in ("logs/a.log", "logs/README.md", "logs/LICENSE", "notes/a.md", "notes/README.md"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("text")
+    found = list_files([f"{tmp_path}/logs", f"{tmp_path}/notes"], any_extension=True)
+    assert [each.url.removeprefix(f"{tmp_path}/") for each in found] == ["logs/a.log", "notes/README.md", "notes/a.md"]
+
+
+def test_a_started_mixture_keeps_its_order_of_sources(tmp_path):
+    build_mixture(recipe := project(tmp_path))
+    data = as_data(recipe)
+    data["mixture"]["sources"] = dict(reversed(data["mixture"]["sources"].items()))
+    (stage := stage_of(resolve(type(recipe).model_validate(data)), "mixture")).check_binding()
+    assert list(stage.block.sources) == ["code", "web"]
+
+
+def test_a_stages_own_command_renews_the_summary_and_ends_the_tasks_of_a_crashed_run(api, tmp_path):
+    def post(path, body):
+        return answered("POST", f"{api.url}/{path}", body).json()
+
+    fields = {"flow_id": post("flows/", {"name": "sft"})["id"], "name": "lost", "tags": ["tokenloom"]}
+    lost = post("flow_runs/", fields | {"state": {"type": "RUNNING"}})["id"]
+    task = {"flow_run_id": lost, "name": "train", "task_key": "train", "dynamic_key": "0"}
+    post("task_runs/", task | {"state": {"type": "RUNNING"}})
+    post(f"flow_runs/{lost}/set_state", {"state": {"type": "CRASHED"}})
+    build_mixture(project(tmp_path, "name=renewed"))
+    cli("pretrain", tmp_path / "recipe.yaml", "--set=name=renewed")
+    assert api.task_runs("lost")["train"]["state_name"] == "Crashed"
+    (page,) = (each["data"] for each in api._all("artifacts") if each["key"] == "renewed-summary")
+    assert page.startswith("# renewed is finished\n\n```text\nModel:")
+    assert cli("status", re.search(r"generate (\S+)", page)[1]).startswith("renewed, in") and "held-out loss" in page
 
 
 def test_one_is_singular():

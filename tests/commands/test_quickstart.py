@@ -26,7 +26,7 @@ from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.quickstart]
 
 REQUEST = "Write f(x) to return x plus 7."
 
@@ -147,7 +147,7 @@ def test_the_manuals_commands_run(home, api):
     write_jsonl(home / "HumanEval.jsonl", [{"task_id": 1, "text": "y", "test_list": ["assert y == 1"]}])
     (home / "HumanEval.jsonl.gz").write_bytes(gzip.compress((home / "HumanEval.jsonl").read_bytes()))
     write_jsonl(home / "samples.jsonl", [{"task_id": 1, "completion": "y = 1"}])
-    elsewhere = re.compile(r"^(ui|serve|deploy)\b|s3://|tcp://|rendezvous|--image")
+    elsewhere = re.compile(r"^(ui|serve|deploy|start)\b|s3://|tcp://|rendezvous|--image")
     several_runs = re.compile(r"^sweep (?!.*--dry-run)|^compare ")  # compare/test_sweep.py has those
     lines = [
         words for words in commands() if not any(each.search(" ".join(words)) for each in (elsewhere, several_runs))

@@ -13,6 +13,7 @@ from support import answered, exact_digest, is_alive, project, wait_for
 
 from tokenloom.flows.runtime import outages
 from tokenloom.storage.mixtures import mixture_folder
+from tokenloom.storage.runs import run_folder
 
 WAITING = "Finished work is stored. Waiting"
 
@@ -57,6 +58,26 @@ def test_a_command_whose_server_stays_away_says_so_and_ends_with_its_result(link
         output = running.finish()
     assert f"Warning: The Prefect server at {link.url} has not answered for" in output
     assert "Mixture: 168 rows" in output
+
+
+def test_a_command_whose_server_stays_away_goes_on_to_its_next_stage(link, tmp_path):
+    recipe = project(tmp_path)
+    with Running("run", "recipe.yaml", env={"TOKENLOOM_PATIENCE": "1"}) as running:
+        running.wait_for(mixture_folder(recipe).binding)
+        link.cut()
+        assert "The rest is recorded by an embedded server" in running.finish()
+    assert run_folder(recipe, "pretrain").model()
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, -signal.SIGTERM)])
+def test_ctrl_c_and_a_closed_terminal_cancel_a_commands_runs(api, tmp_path, stop, status):
+    recipe = project(tmp_path, name := f"name=stopped-{stop}")
+    with Running("run", tmp_path / "recipe.yaml", f"--set={name}") as running:
+        running.wait_for(mixture_folder(recipe).binding)
+        running.process.send_signal(stop)
+        running.finish(status)
+    runs = [*api.flow_runs(recipe.name), *api.flow_runs(f"{recipe.name}-mixture")]
+    assert [each["state_name"] for each in runs] == ["Cancelled"] * 2
 
 
 def test_sigterm_ends_a_command_that_waits_for_its_server(link, tmp_path):

@@ -117,7 +117,7 @@ def test_another_runs_model_is_compared_and_its_card_left_alone(home):
     evaluate(project(home, "evaluate.models=[tiny/pretrain, other/pretrain]"))
     report = (home / "store/runs/tiny/evaluate/report.md").read_text()
     assert "|  | pretrain | other/pretrain |" in report
-    assert "| pretrain to other/pretrain |" in report and "| tasks pass@3 | +0.0 (" in report
+    assert "| pretrain to other/pretrain |" in report and r"| tasks pass\@3 | +0.0 (" in report
     assert snapshot(home / "store/runs/other") == before
 
 

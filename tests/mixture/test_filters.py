@@ -60,7 +60,7 @@ def kept_paths(recipe):
 def test_each_filter_drops_files_and_texts_and_counts_them(tmp_path, filters, odd, reason):
     files = [file("a"), file("b", **odd), file("c")]
     repositories = [{"repo_path": "r", "files": files}, {"repo_path": "only odd", "files": [file("d", **odd)]}]
-    assert kept_paths(settings(tmp_path, repositories, filters)) == (["a", "c"], {reason: 2, "empty document": 1})
+    assert kept_paths(settings(tmp_path, repositories, filters)) == (["a", "c"], {reason: 2})
     texts = [each | {"text": each["content"]} for each in files]
     found, skipped = kept(settings(tmp_path, texts, filters, "mixture.name=texts"))
     assert (sorted(found), skipped) == (["x = 'a'\n", "x = 'c'\n"], {reason: 1})
@@ -144,7 +144,7 @@ def test_a_users_function_sees_the_file_and_its_repository_and_binds_the_name(tm
     code = "def keep(file):\n    return file['github_metadata']['stars'] > 0 and file['file_path'] != 'test.py'\n"
     (tmp_path / "mine.py").write_text(code, "utf-8-sig")
     recipe = settings(tmp_path, records, {"function": "mine.py:keep"})
-    assert kept_paths(recipe) == (["liked.py"], {"function": 3, "empty document": 1})
+    assert kept_paths(recipe) == (["liked.py"], {"function": 3})
     (tmp_path / "mine.py").write_text(code.replace(">", ">="))
     with pytest.raises(RecipeError, match=r"filters\.function: .*mine.py:keep is not what this stage was made from"):
         preflight(recipe, ["mixture"])

@@ -76,6 +76,18 @@ def test_clean_spares_unfinished_mixtures_and_waits_for_running_ones(tmp_path):
     assert whole_pieces(small.store) == {part.key for each in small.plan().streams.values() for part in each.parts}
 
 
+def test_the_requests_of_clean_do_not_grow_with_the_mixtures_that_it_leaves_alone(proxy, bucket, tmp_path):
+    store = build_mixture(project(tmp_path, f"store={bucket}", "mixture.total_tokens=3000")).store
+    cleaning, counts = plan_cleaning(store), []
+    for mixtures in (1, 20):
+        for number in range(mixtures):
+            store.write(f"mixtures/other-{number}/settings.json", b"{}")
+        proxy.requests.clear()
+        clean(store, cleaning)
+        counts.append(len(proxy.requests) - 2 * len(cleaning.pieces))
+    assert max(counts) < 20 and not whole_pieces(store)
+
+
 def test_a_shard_is_rebuilt_from_only_its_own_units_even_after_the_data_moved(tmp_path):
     (home := tmp_path / "home").mkdir()
     settings = ["mixture.shard_rows=3", "mixture.total_tokens=15K"]

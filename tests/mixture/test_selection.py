@@ -93,7 +93,7 @@ def test_a_repository_is_split_into_its_languages_which_are_held_out_together(tm
     for side in (documents, held_out):
         assert side and [list(files) for _, files in side] == [["a.py", "c.py"], ["b.c"]] * (len(side) // 2)
     assert not {name for name, _ in documents} & {name for name, _ in held_out}
-    assert summary.skipped == {"language rate": 41, "empty document": 1}
+    assert summary.skipped == {"language rate": 41}
     with pytest.raises(DataError, match="there is no field `language`"):
         unlabelled = [{"repo_path": "r", "files": [{"file_path": "a", "content": "a"}]}]
         preflight(recipe_of(tmp_path, unlabelled, "name=x", split_by_language=True), ["mixture"])

@@ -204,3 +204,9 @@ def test_packs_hold_each_sequence_whole_between_bounds_in_multiples_of_one_size(
         assert len(pack.ids) % tokens == 0 and (len(pack.ids) == tokens or len(pack.paths) == 1)
         found += filter(any, documents)
     assert found == sequences
+
+
+def test_a_pack_tells_attention_a_limit_near_its_longest_sequence_which_its_padding_keeps_to():
+    packs = [next(packs_of([(1,) * length, (2,) * 5], 17_088)) for length in (812, 1024, 1025)]
+    assert [pack.max_seqlen for pack in packs] == [1024, 1024, 2048]
+    assert all(pack.inputs(torch.device("cpu"))[2].diff().max() <= pack.max_seqlen for pack in packs)

@@ -23,7 +23,7 @@ from prefect_world import poll
 from support import cli, project, write_project
 
 from tokenloom import TokenloomError
-from tokenloom.flows.runtime.pools import run_deployed
+from tokenloom.flows.runtime.pools import MOST_CRASHES, run_deployed
 from tokenloom.tasks.stages.registry import stage_of
 
 WORKERS = {"kubernetes": KubernetesWorker, "docker": DockerWorker}
@@ -69,6 +69,8 @@ def test_a_kubernetes_job_has_its_image_its_gpus_its_secret_and_its_command(worl
     assert on_gpu["resources"]["limits"] == {"nvidia.com/gpu": 2} and on_gpu["volumeMounts"]
     assert "nvidia" not in str(cpu) and "{{" not in str([cpu, gpu]) and "volumeMounts" not in on_cpu
     assert {"name": "AWS_REGION", "value": "north"} in on_cpu["env"]
+    assert [each["resources"]["requests"]["memory"] for each in (on_cpu, on_gpu)] == ["2Gi", "16Gi"]
+    assert gpu["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] == 90
     for container in (on_cpu, on_gpu):
         assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
         assert container["args"] == ["prefect", "flow-run", "execute"]
@@ -107,8 +109,17 @@ def test_a_stage_whose_job_cannot_start_fails_its_parent_with_the_pools_name(wor
     with temporary_settings({PREFECT_API_URL: world.url}), ThreadPoolExecutor(1) as pool:
         parent = flow(lambda: run_deployed(f"materialize/{name}", stage_of(project(tmp_path), "mixture")))
         ended = pool.submit(copy_context().run, parent)
-        (child,) = poll(lambda: [each for each in world.flow_runs("tiny-mixture") if each["work_pool_name"] == name])
-        world.call(f"flow_runs/{child['id']}/set_state", {"state": {"type": "CRASHED", "message": "No such image."}})
+        for _ in range(MOST_CRASHES):
+            (child,) = poll(
+                lambda: [
+                    each
+                    for each in world.flow_runs("tiny-mixture")
+                    if each["work_pool_name"] == name and each["state_type"] == "SCHEDULED"
+                ]
+            )
+            world.call(
+                f"flow_runs/{child['id']}/set_state", {"state": {"type": "CRASHED", "message": "No such image."}}
+            )
         with pytest.raises(TokenloomError, match=f"before its flow began. No such image.\nRetry .* the pool {name} "):
             ended.result()
 

@@ -1,25 +1,39 @@
-"""A schedule, two workers and SeaweedFS, watched and repaired in a real browser."""
+"""Prefect on Postgres, two workers and SeaweedFS: watched and repaired in a real browser, and evicted."""
 
 import itertools
 import os
+import random
 import re
+import shlex
+import signal
+import sys
 import threading
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect
-from prefect_world import browser_page, flow_process, log_in, poll, processes_below, processes_of, worker
-from servers import proxy_before, seaweed
-from staged import write_stages, write_vision
-from support import build_mixture, cli, exact_digest, project, texts, write_jsonl
+from prefect.client.schemas.objects import FlowRun
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect_world import browser_page, log_in, poll, processes_below, processes_of, whole_server, worker
+from servers import Running, proxy_before, seaweed
+from staged import write_stages
+from support import build_mixture, cli, exact_digest, is_alive, project, texts, write_jsonl
 
+from tokenloom import load_recipe
+from tokenloom.configs.recipes import BUNDLED
+from tokenloom.configs.settings import as_data, stage_settings
+from tokenloom.flows.deployments import Timing
+from tokenloom.flows.run import run as run_flow
+from tokenloom.flows.runtime.forms import as_text, as_typed
+from tokenloom.storage.locks import Lease
 from tokenloom.storage.mixtures import mixture_folder
+from tokenloom.storage.records import read_record, write_record
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.stages.registry import stage_of
 
@@ -27,10 +41,17 @@ SECRET = "a-secret-that-nobody-may-see"
 FINISHED = r"(receipts/shard-\d+\.json|checkpoint\.json|result\.json)$"
 MARKUP = "<img src=x> **b** [a](y) | ``` # h"
 FEWER_STAGES = ["sft=null", "rl=null", "evaluate=null"]
+SCROLL_DOWN = "document.querySelectorAll('*').forEach(each => each.scrollTop = each.scrollHeight)"
 ZONE = "Asia/Kathmandu"
 EVALUATE = """
 evaluate: {sets: {toy: {files: problems.jsonl}}, prompts: rl, max_new_tokens: 4, threads: 1, sandbox: {isolation: none}}
 """
+
+
+@pytest.fixture(scope="module")
+def whole_prefect(tmp_path_factory):
+    with whole_server(tmp_path_factory.mktemp("whole_prefect"), on_postgres=True) as world:
+        yield world
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +128,13 @@ def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_g
     keys = [each["key"] for each in world._all("artifacts") if "pooled" in each["key"]]
     assert len(keys) == len(set(keys)) and "mixtures-pooled-failed-shards" not in keys
     assert not [key for key in keys if "Partial" in str(world.artifact(key))]
-    page.goto(f"{world.ui}/v2/runs/flow-run/{run['id']}")
+    for path in ("", "/v2"):
+        page.goto(f"{world.ui}{path}/runs/flow-run/{run['id']}")
+        poll(lambda: page.evaluate(SCROLL_DOWN) or page.get_by_text("Summary of pooled").count())
+        for shown in ("quota", "held-out loss, code", "toy pass@1", "Model: s3://weed/site/runs/pooled/pretrain/model"):
+            expect(page.locator("body")).to_contain_text(shown)
+    (line,) = re.findall(r"Try it: +tokenloom (.*)", "\n".join(world.logs(run)))
+    cli(*shlex.split(line), "--max-new-tokens=2")
     page.get_by_role("tab", name="Artifacts").click()
     expect(page.get_by_text(re.compile(r"toy pass@1: \d"))).to_have_count(1)
     page.get_by_text("pooled-summary").click()
@@ -123,72 +150,133 @@ def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_g
     assert not [key for key in store.keys("") if SECRET.encode() in store.read(key)]
 
 
-class Gate:
-    """Lets one more piece of a stage's work be stored, and holds the next. Once opened, it lets them crawl."""
+def test_every_bundled_recipe_comes_back_from_postgres_with_its_own_settings(world, monkeypatch):
+    flow = world.call("flows/", {"name": "run"})["id"]
+    for name in BUNDLED:
+        recipe = load_recipe(name)
+        fields = {"name": f"sent-{name}", "flow_id": flow, "parameters": {"recipe": as_text(as_data(recipe))}}
+        world.call("deployments/", fields)
+        run = FlowRun.model_validate(world.read(world.start(f"run/sent-{name}")))
+        sent = run_flow.validate_parameters(run.parameters)["recipe"]
+        for variable, value in Timing(None, "UTC").environment(recipe).items():
+            monkeypatch.setenv(variable, value)
+        with temporary_settings({PREFECT_API_URL: world.url}):
+            arrived = as_typed(run, sent)
+        assert name != "quickstart" or list(sent.mixture.sources) == ["prose", "stdlib"], "Postgres reorders keys"
+        assert list(arrived.evaluate.sets) == list(recipe.evaluate.sets)
+        assert all(stage_settings(arrived, stage) == stage_settings(recipe, stage) for stage in recipe.stages)
 
-    def __init__(self, folder):
-        self.pattern, self.count = f"/{folder.folder}/.*{FINISHED}", itertools.count()
+
+def test_a_form_runs_what_is_typed_into_it(site, world, page):
+    site.deploy("name=typed", "pretrain=null", *FEWER_STAGES)
+    page.goto(f"{world.ui}/v2/deployments/deployment/{world.deployment('run/typed')['id']}/run")
+    page.get_by_text("total_tokens", exact=True).locator("xpath=following::textarea[1]").fill("2K")
+    page.get_by_role("button", name="Submit").click()
+    (run,) = poll(
+        lambda: world._all("flow_runs", deployments={"name": {"any_": ["typed"]}}, flows={"name": {"any_": ["run"]}})
+    )
+    assert world.ended(run)["state_name"] == "Completed"
+    assert (
+        mixture_folder(project(site.home, "store=s3://weed/site", "name=typed"))
+        .binding()
+        .settings["mixture.total_tokens"]
+        == 2000
+    )
+
+
+class Gate:
+    """Lets some more of a stage's writes through, and holds the others. Once opened, it lets finished work crawl."""
+
+    def __init__(self, folder, writes):
+        self.folder, self.count = f"/{folder.folder}/", itertools.count(-writes)
         self.reached, self.opened = threading.Event(), threading.Event()
 
     def __call__(self, method, path):
-        if method == "PUT" and re.search(self.pattern, path) and next(self.count):
+        if method == "PUT" and self.folder in path and re.search(FINISHED, path) and next(self.count) >= 0:
             self.reached.set()
             self.opened.wait(240)
             time.sleep(2)
 
 
-def finished_work(folder):
-    """The keys of the work that has its marker. A shard without its receipt is not finished, and is written again."""
-    markers = [key for key in folder.store.keys(folder.folder) if re.search(FINISHED, key)]
-    keys = [re.sub(r"receipts/(.*)\.json", r"shards/\1.parquet", key) for key in markers]
-    return [folder.key(key.replace("checkpoint.json", "model.safetensors")) for key in keys]
+def test_a_cancel_reaches_the_stage_and_leaves_no_process(site, world):
+    build_mixture(recipe := site.deploy("name=stopped", *FEWER_STAGES))
+    site.proxy.fault = gate = Gate(run_folder(recipe, "pretrain"), 1)
+    run = world.start("run/stopped")
+    poll(gate.reached.is_set)
+    world.cancel(run)
+    (child,) = world.flow_runs("stopped-pretrain")
+    poll(lambda: world.read(child)["state_type"] != "RUNNING")
+    gate.opened.set()
+    assert [world.ended(each)["state_name"] for each in (run, child)] == ["Cancelled", "Cancelled"]
+    poll(lambda: not processes_below(*site.workers.values()) and not processes_of(child))
+    assert run_folder(recipe, "pretrain").checkpoint_steps() and not stage_of(recipe, "pretrain").is_done()
 
 
-def every_stage(home):
-    """Settings under which each stage stores many pieces of work."""
-    write_vision(home)
-    settings = ["mixture.shard_rows=10", "sft.checkpoint_every=5", "rl.batches=12", "rl.checkpoint_every=1"]
-    settings += ["rl.decontaminate=false"]  # RL and the evaluation share their problems here
-    for stage, file in (("vlm", "captions"), ("vlm_sft", "asked")):
-        keys = [f"dataset.files={home}/data/{file}.jsonl", "epochs=12", "checkpoint_every=1", "threads=1"]
-        settings += [f"{stage}.{each}" for each in keys]
-    return [*settings, f"vlm.encoder={home}/encoder"]
+def evict(run, how):
+    """Signals the first process of a run's pod, as Kubernetes does. The others end with it."""
+    (first,) = [each for each in processes_of(run) if each.parent() and each.parent().name() == "unshare"]
+    first.send_signal(how)
+    return first
 
 
-def test_a_cancel_and_a_kill_leave_no_process_and_lose_nothing_finished(site, world, trained, pytestconfig):
-    """In pretraining, or with --every-stage in each stage, which takes six times as long."""
-    every = pytestconfig.getoption("--every-stage")
-    recipe = site.deploy("name=stopped", *(every_stage(site.home) if every else FEWER_STAGES))
-    kept = {}
+def hasten_leases(store):
+    """Has the leases of dead pods run out in 20 s, and not in two minutes."""
+    for key in (f"locks/{key}" for key in store.keys("locks")):
+        if lease := read_record(store, key, Lease):
+            write_record(store, key, replace(lease, expires=min(lease.expires, time.time() + 20)))
+
+
+def test_an_evicted_run_ends_with_no_help_and_with_the_weights_of_an_undisturbed_one(site, world, pytestconfig):
+    """Parent and child, each with time to store a checkpoint and without: in pretraining, or with --every-stage."""
+    settings = ["mixture.shard_rows=10", "sft.checkpoint_every=3", "rl.batches=12", "rl.checkpoint_every=1"]
+    settings += ["rl.decontaminate=false", "sft.decontaminate=false", "pretrain.checkpoint_every=2"]
+    settings += [f"evaluate.sets.set{number}.files={site.home}/problems.jsonl" for number in range(3)]
+    settings = (
+        settings
+        if (every := pytestconfig.getoption("--every-stage"))
+        else [*FEWER_STAGES, "pretrain.checkpoint_every=2"]
+    )
+    pod = f"command=unshare --pid --fork --mount-proc --kill-child {sys.executable} -m prefect flow-run execute"
+    variables = [pod, "env.PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR=reschedule"]
+    more = [f"--{pool}-variable={each}" for pool in ("cpu", "gpu") for each in variables]
+    recipe, draw = site.deploy("name=evicted", *settings, more=more), random.Random(0)
+    kinds = list(itertools.product(("parent", "child"), (signal.SIGTERM, signal.SIGKILL)))
+    plan = [(stage, *kind) for stage in (recipe.stages if every else ["pretrain"]) for kind in draw.sample(kinds, 4)]
+    gates = [Gate(stage_of(recipe, stage).folder, draw.randint(0, 1)) for stage, _, _ in plan]
     if not every:
         build_mixture(recipe)
 
-    def cancel(run, child):
-        world.cancel(run)
-        poll(lambda: world.read(child)["state_type"] != "RUNNING")
-
-    def kill(run, child):
-        flow_process(child).kill()
-
-    for stage in recipe.stages if every else ["pretrain"]:
-        folder = stage_of(recipe, stage).folder
-        stops = [(cancel, ["Cancelled", "Cancelled"]), (kill, ["Failed", "Crashed"])]
-        for stop, ends in stops[1:] if stage in ("vlm", "vlm_sft") else stops:  # these share SFT's flow
-            site.proxy.fault = gate = Gate(folder)
-            run = world.start("run/stopped")
+    site.proxy.fault = gates[0]
+    arguments = [
+        site.home / "recipe.yaml",
+        *(f"--set={each}" for each in ("store=s3://weed/site", "name=evicted", *settings)),
+    ]
+    with Running("start", *arguments) as following:
+        for (stage, who, how), gate, after in zip(plan, gates, [*gates[1:], lambda method, path: None], strict=True):
             poll(gate.reached.is_set)
-            kept = dict.fromkeys(poll(partial(finished_work, folder)), len(site.proxy.requests)) | kept
-            stop(run, child := world.flow_runs(f"stopped-{stage.replace('_', '-')}")[-1])
+            (run,), children = world.flow_runs("evicted"), world.flow_runs(f"evicted-{stage}")
+            pod = evict(run if who == "parent" else children[-1], how)
+            if who == "parent":
+                poll(lambda run=run: world.read(run)["run_count"] > run["run_count"])
+            else:
+                site.proxy.fault = lambda method, path: None
+                gate.opened.set()
+                poll(lambda pod=pod: not is_alive(pod))
+                hasten_leases(mixture_folder(recipe).store)
+            site.proxy.fault = after
             gate.opened.set()
-            assert [world.ended(each)["state_name"] for each in (run, child)] == ends
-            poll(lambda child=child: not processes_below(*site.workers.values()) and not processes_of(child))
-            assert not stage_of(recipe, stage).is_done()
-        assert f"{stage}: It ended as Crashed. Retry" in world.read(run)["state"]["message"]
+        assert "Summary of evicted" in following.finish()
 
-    site.proxy.fault = lambda method, path: None
-    assert world.ended(world.start("run/stopped"))["state_name"] == "Completed"
-    assert [key for key, since in kept.items() if ("PUT", f"/weed/site/{key}") in site.proxy.requests[since:]] == []
-    assert all(("PUT", f"/weed/site/{key}") in site.proxy.requests for key in kept)
-    last = "sft" if every else "pretrain"
-    weights = [run_folder(each, last).model().files["model.safetensors"] for each in (recipe, project(trained))]
-    assert weights[0] == weights[1]
+    assert world.read(run)["run_count"] == 1 + len(plan) // 2
+    ends = [each["state_name"] for stage in recipe.stages for each in world.flow_runs(f"evicted-{stage}")]
+    assert ends == ["Crashed", "Completed"] * (len(plan) // 4), "a parent finds its living child again"
+    assert not world._all(
+        "task_runs", task_runs={"state": {"type": {"any_": ["RUNNING"]}}}, flow_runs={"tags": {"all_": ["evicted"]}}
+    )
+    assert "Nothing to do" in cli("run", *arguments)
+    cli("run", site.home / "recipe.yaml", *(f"--set={each}" for each in ("name=evicted", *settings)))
+    undisturbed = project(site.home, "name=evicted", *settings)
+    assert exact_digest(recipe) == exact_digest(undisturbed)
+    for stage in recipe.model_stages:
+        weights = [run_folder(each, stage).model().files["model.safetensors"] for each in (recipe, undisturbed)]
+        assert weights[0] == weights[1]

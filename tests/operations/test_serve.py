@@ -19,11 +19,14 @@ from servers import Running
 from support import build_mixture, cli, exact_digest, is_alive, project, write_project
 
 import tokenloom
+from tokenloom.configs.settings import as_data
 from tokenloom.flows import run
 from tokenloom.flows.mixture import repair as repair_flow
-from tokenloom.flows.runtime import pools
-from tokenloom.flows.runtime.pools import FLOW_NAMES
+from tokenloom.flows.runtime import automations
+from tokenloom.flows.runtime.automations import FLOW_NAMES
+from tokenloom.flows.runtime.forms import as_text
 from tokenloom.storage.mixtures import mixture_folder
+from tokenloom.tasks.mixture.shards import find_damage
 from tokenloom.tasks.stages.registry import flow_of
 
 ZONE = "Pacific/Kiritimati"
@@ -96,6 +99,10 @@ def test_served_runs_are_dated_never_overlap_tell_of_failures_and_repair(world, 
         assert (world.ended(other)["state_name"], world.read(other)["tags"]) == ("Completed", ["other", "tokenloom"])
         assert poll(lambda: len(told) == 2) and exact_digest(recipe) == unbroken
 
+        damage(folder := mixture_folder(project(tmp_path, "name=other", "mixture.seed=9")), 2)
+        assert world.ended(world.start("repair/daily-date", shards=["2"], name="other"))["state_name"] == "Completed"
+        assert find_damage(folder, 2) is None
+
         def retried(run):
             count = world.read(run)["run_count"]
             world.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
@@ -167,7 +174,7 @@ def beat_once(world, flow_name, tags, deployed=False, then=None):
     return made
 
 
-def test_only_a_silent_deployed_run_is_marked(world, tmp_path, monkeypatch):
+def test_only_a_silent_run_of_ours_is_marked(world, tmp_path, monkeypatch):
     beats = []
 
     @flow
@@ -175,14 +182,12 @@ def test_only_a_silent_deployed_run_is_marked(world, tmp_path, monkeypatch):
         beats.append(get_current_settings().flows.heartbeat_frequency)
         run.stage_of(recipe, "mixture").bind()
 
-    monkeypatch.setattr(pools, "SILENCE_SECONDS", 10)  # the least that Prefect takes
+    monkeypatch.setattr(automations, "SILENCE_SECONDS", 10)  # the least that Prefect takes
     monkeypatch.setattr(run, "flow_of", lambda name: stage)
     with temporary_settings({PREFECT_API_URL: world.url}):
-        pools.watch_heartbeats()
         tokenloom.run(project(tmp_path, "pretrain=null"))
         assert beats == [30]
         spared = [
-            beat_once(world, "run", ["tokenloom"]),
             beat_once(world, "another-teams", ["tokenloom"], deployed=True),
             beat_once(world, "sft", ["theirs"], deployed=True),
             beat_once(world, "run", ["tokenloom"], deployed=True, then={"type": "SCHEDULED", "name": "AwaitingRetry"}),
@@ -190,14 +195,15 @@ def test_only_a_silent_deployed_run_is_marked(world, tmp_path, monkeypatch):
         lost = [
             beat_once(world, "run", ["tokenloom"], deployed=True),
             beat_once(world, "rl", ["tokenloom", "deployed"]),
+            beat_once(world, "run", ["tokenloom"]),
         ]
     poll(lambda: all(world.read(each)["state_name"] == "Crashed" for each in lost))
-    assert [world.read(each)["state_name"] for each in spared] == ["Running"] * 3 + ["AwaitingRetry"]
+    assert [world.read(each)["state_name"] for each in spared] == ["Running"] * 2 + ["AwaitingRetry"]
 
 
 def test_a_recipes_unset_keys_are_still_unset_in_a_deployed_run(tmp_path):
     recipe = project(tmp_path, "pretrain.weight_decay=0.1")
-    arrived = run.run.validate_parameters(json.loads(json.dumps(pools.parameters_of(recipe))))["recipe"]
+    arrived = run.run.validate_parameters(json.loads(json.dumps({"recipe": as_text(as_data(recipe))})))["recipe"]
     assert arrived == recipe
     assert arrived.model_dump(exclude_unset=True) == recipe.model_dump(exclude_unset=True)
     assert "weight_decay" in arrived.pretrain.model_fields_set and "seed" not in arrived.mixture.model_fields_set

@@ -78,11 +78,12 @@ def folder(tmp_path, monkeypatch):
 def test_slurms_jobs_build_the_mixture_of_a_local_run_and_a_refused_job_loses_nothing(slurm, tmp_path, unbroken):
     def materialize(more, status=0):
         given = f"--set=mixture.slurm={{jobs: 2, cores: 1, interface: lo, {more}}}"
-        return slurm(*command("materialize", "recipe.yaml", given), status=status)
+        return slurm("env", f"--chdir={odd}", *command("materialize", tmp_path / "recipe.yaml", given), status=status)
 
+    (odd := tmp_path / "a b $(touch ran)").mkdir()
     assert re.search("Slurm refuses .*[Ii]nvalid partition", materialize("options: --partition=none", status=2))
     assert "Waiting for the Slurm jobs" in materialize("")
-    assert exact_digest(project(tmp_path)) == unbroken
+    assert exact_digest(project(tmp_path)) == unbroken and not (odd / "ran").exists()
     wait_for(lambda: not slurm("squeue", "-h"), every=0.5)
 
 
@@ -90,7 +91,7 @@ def test_slurms_jobs_build_the_mixture_of_a_local_run_and_a_refused_job_loses_no
 def test_a_job_of_two_tasks_that_is_warned_requeues_itself_and_ends_like_an_unbroken_one(slurm, tmp_path):
     ((_, script),) = examples("bash", "clusters.md")
     # This machine is one node without a GPU.
-    (tmp_path / "train.sbatch").write_text(re.sub(r"#SBATCH --(gpus|exclusive).*\n", "", script))
+    (tmp_path / "train.sbatch").write_text(re.sub(r"#SBATCH --(gpus|exclusive|mem).*\n", "", script))
     settings = ["mixture.name=tiny", "mixture.seq_len=8"]  # steps enough to outlast a signal on a busy machine
     settings += ["pretrain.batch_rows=2", "pretrain.checkpoint_every=1000"]
     build_mixture(project(tmp_path, *settings))

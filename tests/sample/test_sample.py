@@ -14,7 +14,7 @@ from support import cli, kill_when, project, write_jsonl
 from tokenloom import RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.errors import ChangedError
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.pools import parameters_of
+from tokenloom.configs.settings import as_data
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.runs import run_folder
 from tokenloom.storage.samples import sample_folder
@@ -202,7 +202,7 @@ def test_sampled_data_mixes_with_other_sets_which_are_checked_at_once(home):
         "more": 64,
     }
     assert len(freeze_screening(recipe).left_out) == 12
-    passed_on = resolve(Recipe.model_validate(json.loads(json.dumps(parameters_of(recipe)))["recipe"]))
+    passed_on = resolve(Recipe.model_validate(json.loads(json.dumps(as_data(recipe)))))
     assert passed_on.model_dump() == recipe.model_dump()
     write_jsonl("chats.jsonl", [{"nothing": 1}])
     with pytest.raises(RecipeError, match=r"chats.jsonl, line 1"):
@@ -216,7 +216,7 @@ def test_sampled_data_mixes_with_other_sets_which_are_checked_at_once(home):
         ("sample.model=rl", "not before it"),
         ("sample.model=tiny/rl", "has no finished model"),
         ("sft.dataset.files=chats.jsonl", "cannot have `files` with `from`"),
-        ("sample.dataset={from: sample, files: null}", "only for the datasets of `sft` and `rl`"),
+        ("sample.dataset={from: sample, files: null}", "in sample.dataset, but only sft.dataset and rl.dataset"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(home, override, message):

@@ -3,11 +3,14 @@
 import errno
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -180,6 +183,41 @@ def test_a_large_object_moves_in_parts_and_survives_a_cut_one(proxy, bucket):
     assert sum("partNumber=2" in path for _, path in proxy.requests) == 3
     assert store.read_checked("runs/big", stamp) == data
     assert "Uploads" not in store.fs.call_s3("list_multipart_uploads", Bucket=bucket.removeprefix("s3://"))
+
+
+def test_an_upload_that_outlasts_the_patience_survives_failed_parts_and_sends_no_other_again(proxy, bucket):
+    store, data, failures = Store(bucket, patience=3), random.Random(0).randbytes(4 * PART_BYTES + 5), [500] * 3
+
+    def slow_link(method, path):
+        time.sleep(3.2 * bool(re.search("partNumber=[1-4]", path)))
+        return failures.pop() if failures and "partNumber=5" in path else None
+
+    proxy.fault = slow_link
+    stamp = store.write_parts("runs/checkpoint", [data])
+    sent = Counter(re.findall(r"partNumber=(\d)", str(proxy.requests)))
+    assert sent == {"1": 1, "2": 1, "3": 1, "4": 1, "5": 4}
+    assert store.read_checked("runs/checkpoint", stamp) == data
+
+
+def test_the_patience_runs_from_the_first_failure(proxy, bucket):
+    faults = in_turn(500, 500)
+    proxy.fault = lambda method, path: time.sleep(0.6) or faults(method, path)
+    assert Store(bucket, patience=1).write("key", b"data").size == 4
+
+
+def test_an_upload_that_the_server_forgot_starts_again_and_a_refused_one_leaves_no_part(proxy, bucket):
+    store, data, faults = Store(bucket), bytes(2 * PART_BYTES), in_turn((404, "NoSuchUpload"), None, 403)
+    proxy.fault = lambda method, path: faults(method, path) if "partNumber=2" in path else None
+    assert store.read_checked("runs/big", store.write("runs/big", data)) == data
+    with pytest.raises(StoreError, match="s3:PutObject"):
+        store.write("runs/refused", data)
+    assert "Uploads" not in store.fs.call_s3("list_multipart_uploads", Bucket=bucket.removeprefix("s3://"))
+
+
+def test_no_write_has_a_checksum_that_some_servers_reject(proxy, bucket):
+    Store(bucket).write("small", b"data")
+    Store(bucket).write("large", bytes(2 * PART_BYTES))
+    assert "authorization" in proxy.header_names and not [name for name in proxy.header_names if "checksum" in name]
 
 
 def test_a_large_object_is_never_in_memory_twice(bucket, monkeypatch):

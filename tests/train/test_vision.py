@@ -191,7 +191,7 @@ def test_two_ranks_agree_with_one_though_one_may_get_no_image(seeing, unbroken, 
     [
         ("vlm.image_size=32", "vlm.encoder: it cannot take images of 32 pixels a side. Set `image_size` to 16"),
         ("vlm.seq_len=4", "An image takes 4 tokens, which leaves no room"),
-        ("vlm.encoder={home}/store/runs/tiny/pretrain/model", "vlm.encoder: its model_type is llama"),
+        ("vlm.encoder={home}/store/runs/tiny/pretrain/model", "vlm.encoder: its model_type is qwen3"),
         ("vlm.encoder=/absent", "vlm.encoder: /absent is not a folder"),
         ("vlm_sft.encoder=org/name", "has `vlm_sft.encoder`, but refused/vlm brings its own"),
         ("sft={{from: sees/vlm, dataset: {{files: a.jsonl}}}}", "trains on text alone, from the vision model sees/vlm"),

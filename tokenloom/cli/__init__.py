@@ -12,6 +12,7 @@ from tokenloom.cli import audit, compare, export, look, models, operate, setup, 
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.flows.runtime.server import set_prefect_defaults
 from tokenloom.tasks.common.resources import collect_rarely
+from tokenloom.tasks.common.text import printable
 
 app = typer.Typer(
     help="Exact token mixtures, pretraining, SFT and RL for small code models, on Prefect.",
@@ -31,8 +32,10 @@ def main() -> None:
     try:
         app()
     except TokenloomError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}", keep="\n\t"), file=sys.stderr)
         sys.exit(error.exit_status)
     except OSError as error:
-        print(f"Error: {error}. Finished work is kept: mend that and run the command again.", file=sys.stderr)
+        print(
+            printable(f"Error: {error}. Finished work is kept: mend that and run the command again."), file=sys.stderr
+        )
         sys.exit(1)

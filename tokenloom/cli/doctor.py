@@ -18,18 +18,16 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
-from typing import Literal, TypeVar
+from typing import Literal
 
 from tokenloom.configs.blocks import MODEL_NAME, Block, DatasetBlock
 from tokenloom.configs.errors import RecipeError, TokenloomError, error_context, redacted
 from tokenloom.configs.rl import SandboxBlock
-from tokenloom.configs.schema import Recipe
+from tokenloom.configs.schema import Recipe, blocks_of
 from tokenloom.configs.training import DEFAULT_ENCODER, VisionBlock
 from tokenloom.storage.retry import PATIENCE_VARIABLE
 from tokenloom.tasks.common.resources import cores, memory
 from tokenloom.tasks.common.workers import WorkerFailed, WorkerGroup
-
-B = TypeVar("B", bound=Block)
 
 _HUB_TIMEOUT_SECONDS = 5
 
@@ -121,15 +119,18 @@ def credentials(recipe: Recipe | None) -> Finding:
 
 
 def files(recipe: Recipe | None) -> Finding:
-    if not (sets := {key: each for key, each in datasets_of(recipe).items() if each.files}):
+    if not (sets := {key: each for key, each in datasets_of(recipe).items() if each.files or each.folders}):
         return Finding("unused", "No data comes from files.")
     from tokenloom.tasks.data.files import list_files
+    from tokenloom.tasks.data.folders import matched_folders
 
-    sizes: dict[str, int] = {}
+    sizes, folders = dict[str, int](), set[str]()
     for key, each in sets.items():
         with error_context(key):
+            folders.update(matched_folders(each.folders or ()))
             sizes |= {file.url: file.size for file in list_files(each.files or (), bool(each.backend or each.reader))}
-    return Finding("ok", f"Every pattern matches. Files: {len(sizes):,}, with {sum(sizes.values()) / 1e6:,.1f} MB.")
+    found = f"Files: {len(sizes):,}, with {sum(sizes.values()) / 1e6:,.1f} MB."
+    return Finding("ok", f"Every pattern matches. {found}" + (f" Folders: {len(folders):,}." if folders else ""))
 
 
 def hub(recipe: Recipe | None) -> Finding:
@@ -271,18 +272,6 @@ CHECKS: dict[str, tuple[Callable[[Recipe | None], Finding], str]] = {
     "cluster": (cluster, "Check that `mixture.scheduler` names a Dask scheduler with workers."),
     "extras": (extras, "Install Tokenloom again."),
 }
-
-
-def blocks_of(kind: type[B], value: object, key: str = "") -> Iterator[tuple[str, B]]:
-    """Yields every block of a kind within a recipe's stages, with its dotted key."""
-    if isinstance(value, kind):
-        yield key, value
-    if isinstance(value, Recipe):
-        value = {stage: getattr(value, stage) for stage in value.stages}
-    if isinstance(value, Block | dict):
-        for name, member in dict(value).items():
-            if name != "kept_out":  # a copy of `evaluate.sets`
-                yield from blocks_of(kind, member, f"{key}.{name}".lstrip("."))
 
 
 def datasets_of(recipe: Recipe | None) -> dict[str, DatasetBlock]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenloom.cli.arguments import Overrides, RecipeName, load, load_existing
+from tokenloom.cli.arguments import Overrides, RecipeName, load, load_existing, stage_named
 from tokenloom.tasks.common.text import counted, size_text
 from tokenloom.tasks.stages.registry import stage_of
 
@@ -59,6 +59,19 @@ def deploy(
     cpu = Jobs("cpu", cpu_pool, cpu_image, None, secret, cpu_variable or ())
     gpu = Jobs("gpu", gpu_pool, gpu_image, gpus, secret, gpu_variable or ())
     deployments.deploy(load(recipe, overrides, undated=True), deployments.Timing(cron, timezone), notify, cpu, gpu)
+
+
+@command()
+def start(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    deployment: Annotated[str | None, typer.Option(metavar="NAME", help="The default is the recipe's name.")] = None,
+    restart: Annotated[str | None, typer.Option(metavar="STAGE", help="Set it and its dependants aside first.")] = None,
+) -> None:
+    """Start a run on the recipe's deployment, and follow it to its summary."""
+    from tokenloom.flows import deployments
+
+    deployments.start(load(recipe, overrides, undated=True), deployment, restart and stage_named(restart))
 
 
 @command()

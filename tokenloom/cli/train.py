@@ -113,6 +113,8 @@ def _explaining_stops(again: Callable[[], str]) -> Iterator[None]:
         signal.raise_signal(signal.SIGTERM)
 
     before = signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # a terminal that closes stops it in the same way
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     try:
         yield
     except KeyboardInterrupt:
@@ -123,10 +125,7 @@ def _explaining_stops(again: Callable[[], str]) -> Iterator[None]:
 
 
 def _print_summary(recipe: "Recipe", names: Sequence[str], arguments: str) -> None:
-    from tokenloom.tasks.stages.summary import next_steps
+    from tokenloom.tasks.stages.summary import summary_lines
 
-    stages = [stage_of(recipe, name) for name in names]
-    for stage in stages:
-        print("", *stage.summary(), sep="\n")
-    print("", *next_steps(stages, program(), arguments), sep="\n")
+    print(*summary_lines([stage_of(recipe, name) for name in names], program(), arguments), sep="\n")
     print(f"Prefect UI:  {program()} ui")
