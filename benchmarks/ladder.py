@@ -236,7 +236,8 @@ def step_times(rung: str, corpus: Path, device: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
-    parser.add_argument("--rungs", nargs="*", default=["64", "128"], choices=RUNGS, help="to compare on, by width")
+    parser.add_argument("--rungs", nargs="*", default=["64", "128"], choices=RUNGS, help="to train on, by width")
+    parser.add_argument("--released", nargs="*", default=["64"], choices=RUNGS, help="to compare with 0.1.0 on")
     parser.add_argument("--swept", nargs="*", default=["96"], choices=RUNGS, help="to sweep the default rate on")
     parser.add_argument("--timed", nargs="*", default=["128"], choices=RUNGS, help="to time a step on")
     parser.add_argument("--peer", type=Path, help="a Python file that trains another project's model")
@@ -249,8 +250,9 @@ def main() -> None:
         build_rows(corpus)
     with ProcessPoolExecutor(options.jobs, spawn, start_worker, (options.device,)) as workers:
         ladder = Ladder(corpus, options.device, options.peer, workers)
-        peers = [ladder.of_defaults, ladder.against_release, *[ladder.against_peer] * bool(options.peer)]
+        peers = [ladder.of_defaults, *[ladder.against_peer] * bool(options.peer)]
         parts: list[tuple[Callable[[str], Iterator[str]], str]] = [(one, at) for at in options.rungs for one in peers]
+        parts += [(ladder.against_release, rung) for rung in options.released]
         parts += [(ladder.against_sweep, rung) for rung in options.swept]
         with ThreadPoolExecutor(len(parts) or 1) as threads:
             for (_, rung), lines in zip(parts, threads.map(lambda part: [*part[0](part[1])], parts), strict=True):

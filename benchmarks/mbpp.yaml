@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct learns from MBPP's training problems: a teacher's answers that pass, and then RL.
-# docs/benchmarks.md says how to run it.
+# Run a copy of it beside mbpp.jsonl and HumanEvalPlus-OriginFmt.jsonl.gz. Its settings are not tuned.
 name: mbpp
 model: {load: HuggingFaceTB/SmolLM2-135M-Instruct}
 
@@ -23,6 +23,9 @@ rl:
   prefill: "```python\n"
   stop: ["```"]
   max_new_tokens: 128
+  temperature: 0.8
+  learning_rate: 1.0e-5
+  max_lag: 0
   groups: 16
   batches: 30
   holdout: 0.2
