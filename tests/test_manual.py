@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
@@ -56,6 +57,8 @@ def test_every_command_option_and_recipe_key_is_described():
 def test_each_command_is_understood_and_its_recipe_is_valid(words, tmp_path):
     for name in ("my-coder.yaml", "first.yaml"):
         write_starter(tmp_path / name)
+    for recipe in (Path(__file__).parents[1] / "benchmarks").glob("*.yaml"):
+        (tmp_path / recipe.name).write_text(recipe.read_text())
     given = COMMANDS[words[0]].make_context(words[0], words[1:]).params
     if "recipe" in given:
         assert load_recipe(given["recipe"], given["overrides"] or ()).stages
