@@ -19,6 +19,7 @@ from tokenloom.flows.runtime.dask import ClusterTaskRunner, worker_count
 from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.storage.mixtures import MixtureFolder, Plan, mixture_folder
 from tokenloom.storage.pieces import cached_pieces
+from tokenloom.storage.runs import recipe_key
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console, progress
 from tokenloom.tasks.common.tasks import Artifacts
@@ -56,7 +57,7 @@ def repair(shards: list[int] | None = None, name: str | None = None, *, recipe: 
         recipe: The run's settings.
     """
     if name:
-        recipe = resolve(load_recipe(Store(recipe.store).location(f"recipes/{name}.json")))
+        recipe = resolve(load_recipe(Store(recipe.store).location(recipe_key(name))))
     folder, log = mixture_folder(recipe), get_run_logger()
     check_repair(recipe, shards or ())
     if not shards:

@@ -397,3 +397,8 @@ def read_part(folder: RunFolder, part: PackedPart) -> PackedRows:
     )
     images = table["images"].to_pylist() if "images" in table.column_names else [()] * part.rows
     return PackedRows(Ragged.from_arrow(table["input_ids"]), supervised, opens, images)
+
+
+def recipe_key(run: str) -> str:
+    """Returns the key of the recipe that a run was last given."""
+    return f"recipes/{run}.json"

@@ -38,7 +38,8 @@ def run_deployed(deployment: str, stage: Stage) -> None:
                 if own in (StateType.CANCELLING, StateType.CANCELLED):
                     client.set_flow_run_state(child.id, Cancelling(message="The run that started it was cancelled."))
                 raise
-            crashes = 1 + crashes * (progress == (progress := stage.progress()))
+            before, progress = progress, stage.progress()
+            crashes = crashes + 1 if progress == before else 1
             if not state.is_crashed() or crashes == MOST_CRASHES:
                 break
             get_run_logger().warning("%s crashed, and is started again. %s", child.name, state.message)

@@ -31,12 +31,12 @@ _ENDED = ["Completed", "Failed", "Crashed", "Cancelled", "NotReady", "TimedOut"]
 def end_abandoned_tasks() -> None:
     """Ends the task runs of an earlier try of this run, and of any of our runs that crashed."""
     crashed = {"tags": {"all_": [TAG]}, "state": {"type": {"any_": ["CRASHED"]}}}
+    own = {"id": {"any_": [flow_run.id]}}
     tasks = {"state": _UNENDED, "subflow_runs": {"exists_": False}}
     with suppress(httpx.HTTPError), SyncClientContext.get_or_create() as context:
-        for runs in (crashed, {"id": {"any_": [flow_run.id]}})[: 1 + (flow_run.run_count > 1)]:
-            for each in context.client.request(
-                "POST", "/task_runs/filter", json={"flow_runs": runs, "task_runs": tasks}
-            ).json():
+        for runs in (crashed, own) if flow_run.run_count > 1 else (crashed,):
+            found = context.client.request("POST", "/task_runs/filter", json={"flow_runs": runs, "task_runs": tasks})
+            for each in found.json():
                 context.client.set_task_run_state(UUID(each["id"]), Crashed(message="Its process is gone."), force=True)
 
 

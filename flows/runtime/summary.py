@@ -8,6 +8,7 @@ from prefect import get_run_logger
 from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import as_data
+from tokenloom.storage.runs import recipe_key
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.tasks import Artifacts
@@ -33,7 +34,7 @@ def publish_summary(recipe: Recipe, done: Sequence[Stage] | None = None, problem
         is_partial = len(stages) < len(recipe.stages)
         if stages and not problem:
             Store(recipe.store).write(
-                f"recipes/{recipe.name}.json", json.dumps(as_data(recipe), ensure_ascii=False, indent=1).encode()
+                recipe_key(recipe.name), json.dumps(as_data(recipe), ensure_ascii=False, indent=1).encode()
             )
         when = f"{len(stages)} of {len(recipe.stages)} stages" if is_partial else "its end"
         headline = () if is_partial else stages[-1].headline()

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from tokenloom.configs.schema import Recipe
+from tokenloom.storage.runs import recipe_key
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import Columns, escaped, fenced, table
 from tokenloom.tasks.data.quickstart import PROTOCOL
@@ -41,7 +42,7 @@ def summary_lines(stages: Sequence[Stage], program: str, arguments: str) -> Iter
 
 def stored_recipe(recipe: Recipe) -> str:
     """Returns the argument that names a run in any command, on any machine that has its store."""
-    return shlex.quote(Store(recipe.store).location(f"recipes/{recipe.name}.json"))
+    return shlex.quote(Store(recipe.store).location(recipe_key(recipe.name)))
 
 
 def summary_page(recipe: Recipe, done: Sequence[Stage], problem: str | None = None) -> str:

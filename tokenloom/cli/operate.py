@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenloom.cli.arguments import Overrides, RecipeName, load, load_existing, stage_named
+from tokenloom.cli.arguments import Overrides, RecipeName, Restart, load, load_existing, stage_named
 from tokenloom.tasks.common.text import counted, size_text
 from tokenloom.tasks.stages.registry import stage_of
 
@@ -66,7 +66,7 @@ def start(
     recipe: RecipeName,
     overrides: Overrides = None,
     deployment: Annotated[str | None, typer.Option(metavar="NAME", help="The default is the recipe's name.")] = None,
-    restart: Annotated[str | None, typer.Option(metavar="STAGE", help="Set it and its dependants aside first.")] = None,
+    restart: Restart = None,
 ) -> None:
     """Start a run on the recipe's deployment, and follow it to its summary."""
     from tokenloom.flows import deployments

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenloom.cli.arguments import Overrides, RecipeName, as_of_now, as_typed, load, program, stage_named
+from tokenloom.cli.arguments import Overrides, RecipeName, Restart, as_of_now, as_typed, load, program, stage_named
 from tokenloom.configs.errors import ShardsFailed, TokenloomError
 from tokenloom.tasks.stages.registry import REGISTRY, Entry, stage_of
 
@@ -27,7 +27,7 @@ _SHARDS_NAMED = 50
 def run(
     recipe: RecipeName,
     overrides: Overrides = None,
-    restart: Annotated[str | None, typer.Option(metavar="STAGE", help="Set it and its dependants aside first.")] = None,
+    restart: Restart = None,
 ) -> None:
     """Run every stage of the recipe. Finished work is skipped, and unfinished work resumes."""
     _run(recipe, overrides, None, restart and stage_named(restart))
