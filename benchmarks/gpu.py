@@ -27,7 +27,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.tasks.model.config import ModelConfig, round_up
 from tokenloom.tasks.model.decoder import Decoder

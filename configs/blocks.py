@@ -25,7 +25,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from tokenloom.configs.errors import without_credentials
+from tokenloom.redaction import without_credentials
 
 MODEL_STAGES = ("pretrain", "sft", "rl", "vlm", "vlm_sft")
 """The stages that end in a model."""

@@ -23,10 +23,11 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from tokenloom.configs.blocks import Block, ProblemsBlock
-from tokenloom.configs.errors import RecipeError, redacted
 from tokenloom.configs.recipes import BUNDLED
 from tokenloom.configs.schema import STAGES, Recipe, dated
 from tokenloom.configs.training import ModelBlock
+from tokenloom.errors import RecipeError
+from tokenloom.redaction import redacted
 
 Layer = dict[Any, Any]
 

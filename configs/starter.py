@@ -13,9 +13,9 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from tokenloom.configs.blocks import ALSO_READ
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.recipes import BUNDLED
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import RecipeError
 
 SCHEMA_FILE = "tokenloom.schema.json"
 _TEMPLATE = Path(__file__).with_suffix(".yaml")

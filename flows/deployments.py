@@ -26,9 +26,9 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from tokenloom.configs.blocks import Block
-from tokenloom.configs.errors import ChangedError, RecipeError, TokenloomError, redacted
 from tokenloom.configs.schema import STAGES, Recipe, blocks_of, dated
 from tokenloom.configs.settings import as_data
+from tokenloom.errors import ChangedError, RecipeError, TokenloomError
 from tokenloom.flows.mixture import repair
 from tokenloom.flows.run import run
 from tokenloom.flows.runtime.automations import (
@@ -45,8 +45,8 @@ from tokenloom.flows.runtime.internals import parameter_schema_of
 from tokenloom.flows.runtime.pools import wait_for_end
 from tokenloom.flows.runtime.server import long_lived_api, named_api
 from tokenloom.flows.runtime.summary import SUMMARY_OF
+from tokenloom.redaction import redacted
 from tokenloom.tasks.common.progress import console
-from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.common.tasks import TAG
 from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.stages.checks import preflight
@@ -108,7 +108,7 @@ def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None
     try:
         preflight(resolve(dated(recipe, datetime.now(ZoneInfo(timing.timezone)))), recipe.stages)
     except ChangedError as error:  # a custom run can mend that, and the next date has another name
-        console.print(f"Warning: {in_form_terms(str(error))}")
+        console.print(f"Warning: {error.in_form_terms()}")
     os.environ.update(timing.environment(recipe))
     with long_lived_api(port):
         block = notification_block(notify) if notify else None

@@ -11,10 +11,10 @@ from dataclasses import replace
 from prefect import get_run_logger
 from prefect.futures import PrefectFuture, as_completed
 
-from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.loader import load_recipe
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import DamagedError
 from tokenloom.flows.runtime.dask import ClusterTaskRunner, worker_count
 from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.storage.mixtures import MixtureFolder, Plan, mixture_folder

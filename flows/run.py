@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 from prefect import get_run_logger
 
-from tokenloom.configs.errors import NothingNew
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import NothingNew
 from tokenloom.flows.runtime.entry import deployed_run, log_warning, recipe_flow, tagged
 from tokenloom.flows.runtime.forms import cancelling_repeats, check_crashes, has_restarted, note_restart
 from tokenloom.flows.runtime.pools import run_deployed
 from tokenloom.flows.runtime.summary import publish_summary, run_artifacts
-from tokenloom.tasks.common.tasks import as_read
+from tokenloom.tasks.common.tasks import message_of
 from tokenloom.tasks.common.text import escaped
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
@@ -49,7 +49,7 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
         run_artifacts(recipe, "its end").page("summary", f"# Nothing new\n\n{escaped(str(reason))}\n", ["Nothing new"])
         raise
     except Exception as error:
-        publish_summary(recipe, done, as_read(str(error), recipe.name))
+        publish_summary(recipe, done, message_of(error, recipe.name))
         raise
     publish_summary(recipe)
     if not any(worked):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.arrays import IDS
 from tokenloom.storage.records import create_record, read_record, read_rows, write_record, write_rows
 from tokenloom.storage.stages import Input, StageFolder

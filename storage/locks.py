@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.records import create_record, read_record, write_record
 from tokenloom.storage.retry import StoreError, folder_fault
 from tokenloom.storage.store import Fence, Store, abandoned_fences, held_fences

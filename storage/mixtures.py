@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from tokenloom.configs.errors import DamagedError, TokenloomError, damage_remedy
 from tokenloom.configs.quotas import Phases, row_count
+from tokenloom.errors import MATERIALIZE, DamagedError, TokenloomError, damage_remedy, restart
 from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.pieces import Dropped
 from tokenloom.storage.records import read_record, read_table, versioned, write_record, write_table
@@ -320,11 +320,11 @@ class MixtureFolder(StageFolder):
     def finished_manifest(self) -> Manifest:
         if manifest := self.manifest():
             return manifest
-        raise TokenloomError(f"{self.location} is not finished. Run `tokenloom materialize` first.")
+        raise TokenloomError(f"{self.location} is not finished. To finish it,", MATERIALIZE)
 
     def held_out(self, manifest: Manifest, source: str) -> Ragged:
         """Returns the ids of a source's held-out documents."""
-        with damage_remedy(f"Delete {self.store.location(self.marker)}, and run `tokenloom materialize RECIPE`."):
+        with damage_remedy(f"Delete {self.store.location(self.marker)}, and", MATERIALIZE):
             table = read_table(self.store, self.validation_key(source), manifest.sources[source].validation)
         return Ragged.from_arrow(table["input_ids"])
 
@@ -348,7 +348,8 @@ class MixtureFolder(StageFolder):
         if (earlier := self.receipt(number)) and earlier.token_digest != digest:
             raise DamagedError(
                 f"The shard came out with other tokens than {self.store.location(self.receipt_key(number))} records, "
-                "so it was not stored. To build the mixture anew, use `tokenloom run` with --restart mixture."
+                "so it was not stored. To build the mixture anew,",
+                restart("mixture"),
             )
         with self.store.staged() as path:
             rows.write(path)

@@ -22,7 +22,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenloom.configs.errors import DamagedError, damage_remedy
+from tokenloom.errors import DamagedError, damage_remedy
 from tokenloom.storage.arrays import IDS, Ids, Indexes, bounds_of, to_arrow
 from tokenloom.storage.local import is_in_memory, scratch_folder
 from tokenloom.storage.records import encode_record, encode_table, read_record, read_table

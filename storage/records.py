@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenloom.configs.errors import DamagedError, TokenloomError
+from tokenloom.errors import DamagedError, TokenloomError
 from tokenloom.storage.store import Checksum, Store
 
 FORMAT = 1

@@ -15,7 +15,8 @@ from typing import TypeVar
 
 import fsspec
 
-from tokenloom.configs.errors import RecipeError, TokenloomError, redacted
+from tokenloom.errors import RecipeError, TokenloomError
+from tokenloom.redaction import redacted
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenloom.configs.errors import DamagedError, TokenloomError, damage_remedy
+from tokenloom.errors import DamagedError, TokenloomError, damage_remedy, restart
 from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, runs_of, to_arrow, to_numpy
 from tokenloom.storage.records import fingerprint, read_record, read_table, write_record, write_table
 from tokenloom.storage.retry import StoreError
@@ -163,8 +163,7 @@ class RunFolder(StageFolder):
             return step
         if damaged:
             raise DamagedError(
-                f"{damaged[max(damaged)]} No earlier checkpoint is sound. Restore it, or use `tokenloom run` with "
-                f"--restart {self.stage}."
+                f"{damaged[max(damaged)]} No earlier checkpoint is sound. Restore it, or", restart(self.stage)
             )
         return 0
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import KEPT, Recipe
+from tokenloom.errors import RecipeError
 from tokenloom.storage.evaluations import ResultFolder, Score
 from tokenloom.storage.records import fingerprint, read_record, read_table, write_rows, write_tables
 from tokenloom.storage.stages import StageFolder

@@ -26,7 +26,7 @@ import fsspec
 import xxhash
 from msgspec import UNSET, UnsetType
 
-from tokenloom.configs.errors import DamagedError, RecipeError
+from tokenloom.errors import DamagedError, RecipeError
 from tokenloom.storage import local, retry
 from tokenloom.storage.retry import StoreError
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokenloom.configs.errors import RecipeError, TokenloomError
     from tokenloom.configs.loader import load_recipe
     from tokenloom.configs.recipes import SOURCE_KEYS, SOURCES, TARGET_SHARES, TARGET_SOURCE_TOKENS, TOTAL_TOKENS
+    from tokenloom.errors import RecipeError, TokenloomError
     from tokenloom.pipeline import run
     from tokenloom.storage.batches import Trajectory
     from tokenloom.tasks.data.factory import DatasetFactory
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tokenloom.tasks.rl.publisher import PublishRefused, WeightPublisher
 
 _MODULES = {
-    "configs.errors": ("RecipeError", "TokenloomError"),
+    "errors": ("RecipeError", "TokenloomError"),
     "configs.recipes": ("SOURCES", "SOURCE_KEYS", "TARGET_SHARES", "TARGET_SOURCE_TOKENS", "TOTAL_TOKENS"),
     "configs.loader": ("load_recipe",),
     "pipeline": ("run",),

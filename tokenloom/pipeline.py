@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from tokenloom.configs.errors import ServerAway, TokenloomError, redacted
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import ServerAway, TokenloomError
 from tokenloom.flows.runtime.forkserver import start_forkserver
 from tokenloom.flows.runtime.server import prefect_api, set_prefect_defaults
+from tokenloom.redaction import redacted
 from tokenloom.storage.retry import is_s3_error, other_fault
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.text import printable

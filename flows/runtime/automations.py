@@ -12,7 +12,7 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger, Pos
 from prefect.events.schemas.events import ResourceSpecification
 from prefect.exceptions import ObjectNotFound
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS
 from tokenloom.tasks.common.tasks import TAG
 from tokenloom.tasks.stages.registry import REGISTRY

@@ -16,8 +16,9 @@ from prefect.client.schemas.objects import WorkPool
 from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
-from tokenloom.configs.errors import RecipeError, is_secret, redacted
 from tokenloom.configs.loader import parse_setting, suggestion
+from tokenloom.errors import RecipeError
+from tokenloom.redaction import is_secret, redacted
 from tokenloom.tasks.common.progress import console
 
 _REFERENCE = "{{ prefect.blocks."

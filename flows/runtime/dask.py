@@ -36,8 +36,8 @@ from prefect.futures import PrefectConcurrentFuture
 from prefect.runtime import flow_run
 from prefect.task_runners import TaskRunner
 
-from tokenloom.configs.errors import NotRun, RecipeError, TokenloomError
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import NotRun, RecipeError, TokenloomError
 from tokenloom.flows.runtime.dask_worker import VERSION, find_obstacle, pickle_flow_context, run_task, send_backlog
 from tokenloom.flows.runtime.forkserver import ONE_THREAD, START_METHOD, environment, start_forkserver
 from tokenloom.flows.runtime.outages import server_health

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.flows.runtime.secret import claim_port
 from tokenloom.flows.runtime.server import HOME_LOCK, set_prefect_defaults, writable_home
 from tokenloom.tasks.common.resources import collect_rarely, imported_for_good

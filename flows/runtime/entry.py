@@ -25,8 +25,8 @@ from prefect.settings import temporary_settings
 from prefect.states import Failed
 from prefect.task_runners import TaskRunner
 
-from tokenloom.configs.errors import NothingNew, ServerAway, TokenloomError
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import NothingNew, Notice, ServerAway, TokenloomError
 from tokenloom.flows.runtime.forms import as_typed, check_spares_schedule, dated_in_zone
 from tokenloom.flows.runtime.outages import server_health
 from tokenloom.flows.runtime.states import cancel_if_stopped, end_abandoned_tasks
@@ -35,7 +35,7 @@ from tokenloom.storage.locks import LockedError
 from tokenloom.storage.retry import is_s3_error, other_fault
 from tokenloom.tasks.common.progress import console, watched_by
 from tokenloom.tasks.common.resources import cores
-from tokenloom.tasks.common.tasks import DEPLOYED_TAG, TAG, ProgressArtifacts, as_read, flush_artifacts
+from tokenloom.tasks.common.tasks import DEPLOYED_TAG, TAG, ProgressArtifacts, flush_artifacts, message_of
 from tokenloom.tasks.common.workers import exit_when_orphaned
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
@@ -89,7 +89,7 @@ def recipe_flow(
                 reachable = _can_report()
                 if not isinstance(known, TokenloomError):
                     raise
-                log.error("%s", message := as_read(str(known), recipe.name))
+                log.error("%s", message := message_of(known, recipe.name))
                 if not reachable:
                     raise known from None
                 return Failed(message=message, data=known)  # so that the UI shows the message, not a traceback
@@ -172,8 +172,8 @@ def _is_evicted() -> bool:
     return False
 
 
-def log_warning(warning: str) -> None:
-    get_run_logger().warning("%s", as_read(warning))
+def log_warning(warning: Notice | str) -> None:
+    get_run_logger().warning("%s", message_of(warning))
 
 
 def _has_work(recipe: Recipe, stage: str | None, shards: Sequence[int]) -> bool:

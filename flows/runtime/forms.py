@@ -21,9 +21,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 from pydantic import ValidationError
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.configs.schema import Recipe, dated
 from tokenloom.configs.settings import as_data, in_order, stage_settings, without_defaults
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 

@@ -19,8 +19,9 @@ from prefect import get_client
 from prefect.context import SyncClientContext
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
-from tokenloom.configs.errors import ServerAway, redacted
+from tokenloom.errors import ServerAway
 from tokenloom.flows.runtime.internals import drop_unsent
+from tokenloom.redaction import redacted
 from tokenloom.storage.retry import default_patience
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.tasks import is_server_outage

@@ -12,8 +12,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Cancelling
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.configs.settings import as_data
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.flows.runtime.entry import run_name_of, tags_of
 from tokenloom.flows.runtime.outages import server_health
 from tokenloom.tasks.common.tasks import is_server_outage

@@ -16,8 +16,9 @@ from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from tokenloom.configs.errors import RecipeError, redacted
+from tokenloom.errors import RecipeError
 from tokenloom.flows.runtime.secret import SECRET_FILE, stored_secret, users_secret
+from tokenloom.redaction import redacted
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.workers import WorkerGroup
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from distributed import Client
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
 from tokenloom.configs.mixture import SlurmBlock
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.tasks.common.progress import console
 
 _LOGS = "tokenloom-slurm"

@@ -16,7 +16,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Crashed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.flows.runtime.outages import server_health
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.tasks import DEPLOYED_TAG, TAG

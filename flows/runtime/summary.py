@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from prefect import get_run_logger
 
-from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import as_data
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.runs import recipe_key
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store

@@ -15,7 +15,7 @@ from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_sta
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, OfflineModeIsEnabled, RemoteEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
-from tokenloom.configs.errors import RecipeError, TokenloomError, TransientError, VanishedError
+from tokenloom.errors import RETRY, RecipeError, TokenloomError, TransientError, VanishedError
 from tokenloom.storage.retry import with_retries
 from tokenloom.tasks.common.progress import console
 
@@ -67,12 +67,14 @@ class HubBackoff:
         elif host := _cdn_of(error):
             raise TransientError(
                 f"The Hub has {self._subject}, but its CDN at {host} does not deliver it: {cause_of(error)}. "
-                "Check that no proxy or firewall blocks that host, and run the command again later."
+                "Check that no proxy or firewall blocks that host, and",
+                RETRY,
             ) from None
         else:
             raise TransientError(
                 f"The Hub at {constants.ENDPOINT} does not deliver {self._subject}: {cause_of(error)}. "
-                "Check the network and HF_ENDPOINT, and run the command again."
+                "Check the network and HF_ENDPOINT, and",
+                RETRY,
             ) from None
 
     def _wait_for_window(self, headers: httpx.Headers) -> None:

@@ -29,12 +29,12 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
 
-from tokenloom.configs.errors import TokenloomError, TransientError, redacted
+from tokenloom.errors import TokenloomError, TransientError
+from tokenloom.redaction import redacted
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.retry import NO_ROOM, default_patience, is_outage, is_s3_error, s3_answer
 from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.common.progress import console
-from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.common.text import escaped
 
 P = ParamSpec("P")
@@ -94,16 +94,17 @@ def _should_retry(_: Any, run: TaskRun, state: State[Any]) -> bool:
     return True
 
 
-def as_read(message: str, name: str = "the run's") -> str:
-    """Returns a message with the remedies of whoever started the run: a command's flags, or the UI's fields."""
+def message_of(error: Exception | str, name: str = "the run's") -> str:
+    """Returns its message, with the remedy for whoever started the run: a command's flags, or the UI's fields."""
     run = context.flow_run if (context := FlowRunContext.get()) else None
-    return in_form_terms(message, name) if run and (run.deployment_id or DEPLOYED_TAG in run.tags) else message
+    deployed = run and (run.deployment_id or DEPLOYED_TAG in run.tags)
+    return error.in_form_terms(name) if deployed and isinstance(error, TokenloomError) else str(error)
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
     """Has Prefect log a known failure as its message, which gives the cause and the remedy."""
     if record.exc_info and isinstance(error := record.exc_info[1], TokenloomError):
-        record.msg, record.args, record.exc_info = "%s", (as_read(str(error)),), None
+        record.msg, record.args, record.exc_info = "%s", (message_of(error),), None
     return True
 
 

@@ -28,7 +28,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, Self
 
-from tokenloom.configs.errors import TokenloomError, TransientError
+from tokenloom.errors import TokenloomError, TransientError
 from tokenloom.tasks.common.resources import cores, imported_for_good, visible_cores
 
 # By default glibc gives large buffers back at once, and faulting them in again can take as long as the work on them.

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 from tokenloom.storage.runs import Examples
 from tokenloom.tasks.data.conversations import REASONING_KEYS, Conversation, Turn, from_json

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.loader import suggestion
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.columns import Columns, has_value

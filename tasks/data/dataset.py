@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import counted, printable

@@ -20,11 +20,11 @@ import pyarrow as pa
 import xxhash
 
 from tokenloom.configs.blocks import EDITION
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError, error_context
 from tokenloom.configs.mixture import DecontaminateBlock, MixtureBlock
 from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import SftBlock
+from tokenloom.errors import DataError, RecipeError, TokenloomError, error_context
 from tokenloom.storage.arrays import Indexes, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.records import create_table, fingerprint, read_table

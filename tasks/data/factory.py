@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import cloudpickle
 
 from tokenloom.configs.blocks import DatasetBlock, ProblemsBlock
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError
+from tokenloom.errors import DataError, RecipeError, TokenloomError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.user_code import UserFunction

@@ -15,7 +15,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from tokenloom.configs.blocks import EDITION
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError, TransientError, redacted
+from tokenloom.errors import RETRY, DataError, RecipeError, Remedy, TokenloomError, TransientError
+from tokenloom.redaction import redacted
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.retry import (
     Backoff,
@@ -29,6 +30,10 @@ from tokenloom.storage.retry import (
 )
 from tokenloom.storage.store import Checksum
 
+WHERE_PATHS_START = Remedy(
+    "a relative path starts at the recipe's folder, or at the working directory in --set.",
+    "it is a path on the machine that does the work.",
+)
 T = TypeVar("T")
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
@@ -99,10 +104,7 @@ def matches_of(patterns: Sequence[str], any_extension: bool, edition: int = EDIT
         kept = _without_notes(matches, edition) if any_extension else data_files(matches, edition > 1)
         files = {path: matches[path] for path in kept}
         if not matches:
-            raise DataError(
-                f"{pattern} matches no file. Correct `dataset.files`: a relative path starts at the recipe's folder, "
-                "or at the working directory in --set."
-            )
+            raise DataError(f"{pattern} matches no file. Correct `dataset.files`:", WHERE_PATHS_START)
         for path in sorted(matches.keys() - files.keys()):
             unpacked, extension = posixpath.splitext(path)
             is_missed = backend_of(unpacked) and unpacked not in files and unpacked in data_files([*files, unpacked])
@@ -246,7 +248,7 @@ def _explain_errors(url: str, verb: str) -> Iterator[None]:
         cause = f"{url} cannot be {verb}: {redacted(str(error)).rstrip('.') or type(error).__name__}."
         if not is_outage(error) and (verb == "listed" or isinstance(error, FileNotFoundError | PermissionError)):
             raise DataError(f"{cause} Check the location and your access to it.") from None
-        raise TransientError(f"{cause} Check that its server is up, and run the command again.") from None
+        raise TransientError(f"{cause} Check that its server is up, and", RETRY) from None
 
 
 class _LinkedFolders(LocalFileSystem):

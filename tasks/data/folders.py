@@ -25,12 +25,12 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from tokenloom.configs.errors import DataError, RecipeError
+from tokenloom.errors import DataError, RecipeError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.data.dataset import BadRecord, Record, RecordReader, Records, not_read
-from tokenloom.tasks.data.files import fixed_depth, path_from
+from tokenloom.tasks.data.files import WHERE_PATHS_START, fixed_depth, path_from
 from tokenloom.tasks.data.texts import ListedFiles, Unread
 
 MAX_FILE_BYTES = 20_000_000
@@ -158,10 +158,7 @@ def matched_folders(patterns: Sequence[str], heeds_git: bool = False) -> dict[st
         matches = glob.glob(literal, recursive=True)
         if not (folders := sorted(filter(os.path.isdir, matches))):
             has = f"only files, such as {os.path.basename(min(matches))}" if matches else "nothing"
-            raise DataError(
-                f"{pattern} matches {has}. Give `dataset.folders` a glob of folders: a relative path starts at the "
-                "recipe's folder, or at the working directory in --set."
-            )
+            raise DataError(f"{pattern} matches {has}. Give `dataset.folders` a glob of folders:", WHERE_PATHS_START)
         depth = fixed_depth(os.path.abspath(literal))
         for folder in folders:
             name = path_from(os.path.abspath(folder), depth) or os.path.basename(os.path.abspath(folder))

@@ -17,7 +17,7 @@ from datasets.utils.metadata import MetadataConfigs  # type: ignore[import-untyp
 from huggingface_hub import DatasetCardData, DatasetInfo, HfApi, RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RevisionNotFoundError
 
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.retry import with_retries
 from tokenloom.tasks.common import hub

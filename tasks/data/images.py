@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.configs.errors import TokenloomError, redacted
+from tokenloom.errors import TokenloomError
+from tokenloom.redaction import redacted
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.files import read_file
 from tokenloom.tasks.data.origins import NotAllowed, read_within

@@ -23,7 +23,7 @@ import ijson
 import pyarrow as pa
 from pydantic_core import from_json
 
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadRecord, BadRecordAt, RecordReader, Records, damage_at
 from tokenloom.tasks.data.files import codec_of

@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.training import SftBlock
+from tokenloom.errors import DataError
 from tokenloom.storage.arrays import Indexes
 from tokenloom.storage.runs import Tally
 from tokenloom.tasks.common.rng import chance, permutation

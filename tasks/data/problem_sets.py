@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenloom.configs.blocks import ProblemSetBlock
-from tokenloom.configs.errors import DataError, error_context
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.configs.rl import ScreenedBlock
+from tokenloom.errors import DataError, error_context
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.rng import permutation

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.data.files import Matches
 

@@ -15,8 +15,8 @@ from typing import Any, Self
 import numpy as np
 
 from tokenloom.configs.blocks import MODEL_STAGES
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import STAGES
+from tokenloom.errors import RecipeError
 from tokenloom.storage.evaluations import Change
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.stages import Input

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import VISION_STAGES, Recipe
+from tokenloom.errors import RecipeError
 from tokenloom.storage.runs import RunFolder, run_folder
 from tokenloom.tasks.common.rng import sample_seed
 from tokenloom.tasks.data.chat import Prompter

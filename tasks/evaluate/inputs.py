@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tokenloom.configs.blocks import EDITION, MODEL_NAME, ProblemSetBlock
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.evaluate import LOADED, EvaluateBlock
 from tokenloom.configs.rl import SandboxBlock
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import RecipeError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.evaluations import GRADER, evaluation_folder
 from tokenloom.storage.mixtures import MixtureFolder, mixture_folder

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
-from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.evaluations import GradedSample, Result, ResultFolder, Score
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.rng import sample_seed

@@ -7,8 +7,8 @@ from typing import Self
 
 from tokenizers import Tokenizer
 
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.evaluate import EvaluateBlock, SampleBlock
+from tokenloom.errors import DataError
 from tokenloom.tasks.data.chat import Prompter, as_paragraphs
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.problems import Problem

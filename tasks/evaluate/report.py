@@ -6,9 +6,9 @@ A caveat says that a model was trained on the problems that it is scored on, or 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import DamagedError
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, Overlap, Result, evaluation_folder
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.records import fingerprint

@@ -12,9 +12,9 @@ from functools import cached_property
 from typing import Any
 
 from tokenloom.configs.blocks import MODEL_STAGES
-from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import migrated
+from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, ModelScores, Score
 from tokenloom.storage.mixtures import Manifest, MixtureFolder

@@ -10,9 +10,9 @@ from functools import cache
 
 from prefect import get_run_logger
 
-from tokenloom.configs.errors import DamagedError
 from tokenloom.configs.rl import RewardBlock
 from tokenloom.configs.schema import VISION_STAGES, Recipe
+from tokenloom.errors import DamagedError
 from tokenloom.storage.evaluations import GRADER, Evaluation, GradedSample, ModelScores, Score, evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.records import fingerprint, write_record

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.store import Store

@@ -15,7 +15,7 @@ import gguf
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.tokenizer import prepend_scheme
 from tokenloom.tasks.export.ollama import modelfile

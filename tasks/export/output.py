@@ -8,7 +8,7 @@ from pathlib import Path
 
 import xxhash
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.storage import local
 
 _EXPORTED = ".tokenloom-exported"

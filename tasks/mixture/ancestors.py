@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokenloom.configs.errors import DamagedError, RecipeError
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import DamagedError, RecipeError
 from tokenloom.storage.arrays import Indexes, to_numpy
 from tokenloom.storage.mixtures import Extents, MixtureFolder, Plan, Stream
 from tokenloom.storage.pieces import DOCUMENTS, FILES, HELD_OUT

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from tokenloom.configs.errors import error_context
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import error_context
 from tokenloom.storage.arrays import Indexes
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, SourceProfile, Unit
 from tokenloom.storage.pieces import Dropped

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.mixture import SelectBlock
+from tokenloom.errors import DataError
 from tokenloom.storage.arrays import Indexes
 from tokenloom.tasks.common.rng import chance
 from tokenloom.tasks.data.factory import DatasetFactory, Reader

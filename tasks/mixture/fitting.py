@@ -8,8 +8,8 @@ Without it, a build that fails on its data keeps them in the same way, but in it
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tokenloom.configs.errors import error_context
 from tokenloom.configs.mixture import MixtureBlock, TokenizerBlock
+from tokenloom.errors import error_context
 from tokenloom.storage.mixtures import FileLists, MixtureFolder
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.data.factory import Reader

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Unit
 from tokenloom.storage.records import create_record
 from tokenloom.tasks.common.text import printable

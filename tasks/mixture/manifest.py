@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from tokenloom.configs.errors import DamagedError, damage_remedy
 from tokenloom.configs.quotas import Phases, row_count
+from tokenloom.errors import DamagedError, damage_remedy, restart
 from tokenloom.storage.mixtures import Manifest, MixtureFolder, Plan, SourceSummary
 from tokenloom.storage.records import fingerprint, write_record
 from tokenloom.tasks.common.text import counted, escaped, printable, share_rows, table
@@ -16,7 +16,7 @@ _REPORT_LABELS = 20
 
 def write_manifest(folder: MixtureFolder, plan: Plan, sources: Mapping[str, SourceSummary]) -> str:
     """Checks the shards' receipts against the quotas, and writes the report and the manifest. Returns the report."""
-    with damage_remedy("To build the mixture anew, use `tokenloom run` with --restart mixture."):
+    with damage_remedy("To build the mixture anew,", restart("mixture")):
         folder.store.read_checked(folder.tokenizer_key, plan.tokenizer)
         if not folder.binding():
             raise DamagedError(f"{folder.location} has lost its settings.")

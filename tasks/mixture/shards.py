@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 from tokenloom.storage.mixtures import Extents, MixtureFolder, Plan, Rows, Shard, Stream
 from tokenloom.storage.pieces import FRAME_TOKENS, read_tokens

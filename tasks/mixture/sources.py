@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from tokenloom.configs.errors import DataError, VanishedError, error_context
 from tokenloom.configs.mixture import MixtureBlock, SourceBlock
+from tokenloom.errors import DataError, VanishedError, error_context
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import chance, permutation, seed_of
@@ -178,8 +178,8 @@ class Source:
             yield from dataset.examples(unit)
         except VanishedError as error:
             raise VanishedError(
-                f"{error}\nFinished pieces and shards are kept. To go on with the files that the Hub has now, use "
-                f"`tokenloom materialize` with --relist {self.name}: files that did not change are not tokenized again."
+                f"{error}\nFinished pieces and shards are kept. To go on with the files that the Hub has now, run "
+                f"`tokenloom materialize RECIPE --relist {self.name}` in a terminal. Unchanged files keep their pieces."
             ) from None
 
 

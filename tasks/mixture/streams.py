@@ -16,8 +16,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenloom.configs.errors import DataError, NothingNew
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import DataError, NothingNew
 from tokenloom.storage.arrays import Indexes, runs_of
 from tokenloom.storage.mixtures import DataFile, Extents, MixtureFolder, Part, Plan, Stream, Unit
 from tokenloom.storage.pieces import FILES, HELD_OUT_FILES, Piece, find_piece, read_piece_table, whole_pieces

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 from prefect.futures import PrefectFuture, as_completed
 
-from tokenloom.configs.errors import NotRun, ShardsFailed
 from tokenloom.configs.mixture import SourceBlock, TokenizerBlock
+from tokenloom.errors import RETRY, Notice, NotRun, ShardsFailed
 from tokenloom.storage.mixtures import MixtureFolder, SourceSummary, shard_name
 from tokenloom.tasks.common.progress import progress
-from tokenloom.tasks.common.tasks import Artifacts, as_read, stage_task
+from tokenloom.tasks.common.tasks import Artifacts, message_of, stage_task
 from tokenloom.tasks.common.text import counted, escaped, table
 from tokenloom.tasks.data.factory import Reader
 from tokenloom.tasks.mixture.fitting import freeze_classifier, freeze_tokenizer
@@ -82,7 +82,7 @@ def report_failed_shards(folder: MixtureFolder, failures: Mapping[int, Exception
     skipped = sorted(number for number, error in failures.items() if isinstance(error, NotRun))
     failed = sorted(set(failures) - set(skipped))
     counts = [f"{len(failed)} of {counted(submitted, 'shards')} failed: {_some(failed)}."] if failed else []
-    causes = [f"{shard_name(number)}: {failures[number]}" for number in failed[:_FAILURES_NAMED]]
+    causes = [f"{shard_name(number)}: {message_of(failures[number])}" for number in failed[:_FAILURES_NAMED]]
     if skipped:
         counts.append(f"The run gave up before {counted(len(skipped), 'shards')}: {_some(skipped)}.")
         if not any(str(failures[skipped[0]]) in each for each in causes):
@@ -90,13 +90,15 @@ def report_failed_shards(folder: MixtureFolder, failures: Mapping[int, Exception
     summary = " ".join([*counts, f"It built {submitted - len(failures)}, and a retry builds only the others."])
 
     rows = [
-        (str(number), as_read(str(failures[number]))[:500] if number in failed else "Skipped")
+        (str(number), message_of(failures[number])[:500] if number in failed else "Skipped")
         for number in sorted(failures)
     ]
-    advice = f"{escaped(summary)} {as_read('Mend the cause, and run the command again.')}"
+    advice = f"{escaped(summary)} {message_of(Notice('Mend the cause, and', RETRY))}"
     page = f"# Failed shards\n\n{advice}\n\n{table(('shard', 'cause'), rows, left=2)}\n"
     Artifacts(folder, "its last failure").page(FAILED_SHARDS, page)
-    return ShardsFailed(f"{summary} " + "\n  ".join(each.replace("\n", " ") for each in causes), sorted(failures))
+    error = ShardsFailed(f"{summary} " + "\n  ".join(each.replace("\n", " ") for each in causes))
+    error.shards = sorted(failures)
+    return error
 
 
 def _some(numbers: Sequence[int]) -> str:

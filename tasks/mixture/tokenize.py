@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import DataError, restart
 from tokenloom.storage.arrays import Ids, Indexes, Ragged, bounds_of, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.mixtures import MixtureFolder, Unit
 from tokenloom.storage.pieces import (
@@ -133,7 +133,8 @@ def tokenize_unit(job: UnitJob) -> int:
                 return tokenize_unit(replace(job, source=replace(source, ends_at_bad_file=True)))
             raise DataError(
                 f"{job.unit.file.url} no longer gives the tokens that the mixture was planned with. "
-                "Restore the file and any filter function, or use `tokenloom run` with --restart mixture."
+                "Restore the file and any filter function, or",
+                restart("mixture"),
             )
         if filters.drops:
             tables[DROPPED] = _columns(filters.drops, **Drop.__annotations__)

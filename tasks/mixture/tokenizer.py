@@ -10,8 +10,8 @@ from fsspec import AbstractFileSystem
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tokenloom.configs.blocks import EDITION
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError, error_context
 from tokenloom.configs.mixture import TrainTokenizerBlock
+from tokenloom.errors import DataError, RecipeError, TokenloomError, error_context
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data.files import request_file
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES, Vocabulary, special_tokens_of

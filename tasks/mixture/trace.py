@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokenloom.configs.errors import TokenloomError, damage_remedy
 from tokenloom.configs.mixture import MixtureBlock
+from tokenloom.errors import TokenloomError, damage_remedy
 from tokenloom.storage.arrays import runs_of, strings_to_arrow, to_numpy
 from tokenloom.storage.mixtures import MixtureFolder, Plan, Unit
 from tokenloom.storage.pieces import DOCUMENTS, DROPPED, FILES, HELD_OUT, Piece, read_piece, read_piece_table

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.common.resources import cores, memory
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.model.flops import PEAK_TFLOPS

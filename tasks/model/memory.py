@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import ModelConfig
 
 GIB = 2**30

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import PREPROCESSOR, ModelConfig, VisionConfig, encoder_config
 from tokenloom.tasks.model.description import DESCRIBED_FILES, OLDER_FILES, Description, describe, described_files
 

@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import FEATURE_LAYER, ModelConfig, VisionConfig
 from tokenloom.tasks.model.decoder import Decoder, Linear
 from tokenloom.tasks.model.memory import layers_like

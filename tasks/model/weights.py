@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.sources import EMBEDDINGS, HEAD, ModelSource, read_model_config, weight_files

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenloom.configs.blocks import ProblemsBlock
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.rl import RewardBlock, SandboxBlock
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Store

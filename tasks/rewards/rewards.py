@@ -15,8 +15,8 @@ from fractions import Fraction
 from queue import LifoQueue
 from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
-from tokenloom.configs.errors import TokenloomError, TransientError
 from tokenloom.configs.rl import RewardBlock, SandboxBlock
+from tokenloom.errors import RETRY, TokenloomError, TransientError, restart
 from tokenloom.storage.allowances import Allowance
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.resources import cores
@@ -97,7 +97,8 @@ class Rewards(ExitStack):
         except GraderFault as fault:
             raise RewardFailed(
                 f"An answer to problem {problem.name} could not be graded. {fault} Check that the machine has "
-                "memory and cores to spare, or use fewer workers, and run the command again."
+                "memory and cores to spare, or use fewer workers, and",
+                RETRY,
             ) from None
 
     def _by_problem(self, problem: Problem, text: str) -> Reward:
@@ -118,7 +119,8 @@ class Rewards(ExitStack):
             cause = _what_happened(error, self._block.timeout_seconds)
             raise RewardFailed(
                 f"On an answer to problem {problem.name}, the reward {self._block.function} {cause}. Make it return a "
-                "number for any text. After a change to it, run with --restart rl."
+                "number for any text. After a change to it,",
+                restart("rl"),
             ) from None
         finally:
             self._idle.put(worker)

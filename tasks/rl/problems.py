@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.evaluate import SampleBlock
 from tokenloom.configs.rl import RlBlock
+from tokenloom.errors import DataError
 from tokenloom.storage.batches import ProblemCounts, Screening
 from tokenloom.storage.runs import Tally
 from tokenloom.tasks.common.rng import permutation

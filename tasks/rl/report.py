@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import Update
 from tokenloom.storage.runs import Measurement, Metrics
 from tokenloom.tasks.common.metrics import MetricsLogger, Report, draw_curves, new_figure, png_of, series_of

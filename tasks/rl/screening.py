@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from tokenloom.configs.errors import DataError, damage_remedy, error_context
 from tokenloom.configs.evaluate import SampleBlock
 from tokenloom.configs.rl import RewardBlock, RlBlock, ScreenedBlock
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import DataError, damage_remedy, error_context
 from tokenloom.storage.allowances import Allowance
 from tokenloom.storage.batches import LeftOut, Screening, read_screening, store_screening
 from tokenloom.storage.mixtures import Unit

@@ -16,7 +16,7 @@ from dataclasses import replace
 import safetensors.torch
 import torch
 
-from tokenloom.configs.errors import DamagedError, TokenloomError
+from tokenloom.errors import DamagedError, TokenloomError, restart
 from tokenloom.storage.batches import BatchFolder, Trajectory, Update
 from tokenloom.storage.runs import Checkpoint, Measurement, TrainState
 from tokenloom.storage.store import Checksum
@@ -98,7 +98,7 @@ class TrainerRank:
         self.replay(batch)
         if self._state.step == batch:
             if self._state.batches_without_advantage >= self._job.patience:
-                raise TokenloomError(self._out_of_patience())
+                raise TokenloomError(self._out_of_patience(), restart("rl"))
             self._update()
 
     def replay(self, version: int) -> None:
@@ -130,7 +130,8 @@ class TrainerRank:
         if not all(map(math.isfinite, metrics.values())):
             raise TokenloomError(
                 f"The loss or its gradient is not finite at batch {batch} of rl. No checkpoint holds that batch. "
-                "Lower rl.learning_rate, and run with --restart rl."
+                "Lower rl.learning_rate, and",
+                restart("rl"),
             )
         trained = [member for group in admitted for member in group]
         update = Update(
@@ -220,7 +221,7 @@ class TrainerRank:
         return (
             f"RL stopped after {state.batches_without_advantage} batches in a row with nothing to learn from: "
             f"{cause}. Raise rl.patience to go on, set rl.batches={state.step} to keep this model, or change the "
-            "problems and run with --restart rl."
+            "problems and"
         )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from prefect import get_run_logger
 
-from tokenloom.configs.errors import TokenloomError
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import TokenloomError, restart
 from tokenloom.storage.batches import write_problem_counts
 from tokenloom.storage.evaluations import GradedSample
 from tokenloom.storage.records import write_record
@@ -60,7 +60,8 @@ class RejectionSampler(ExitStack):
             raise TokenloomError(
                 f"None of the {len(passed) * self._block.samples:,} samples in {self._folder.location} both passed and "
                 "came to its end. Name a stronger sample.model or easier problems, or raise sample.samples or "
-                "sample.max_new_tokens, and run with --restart sample."
+                "sample.max_new_tokens, and",
+                restart("sample"),
             )
         results = filter(None, (self._folder.part(number).result() for number in range(len(self.parts))))
         cut_off, files = (

@@ -19,7 +19,7 @@ from importlib.util import find_spec
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 
 from .isolation import Limits
 from .judge import PASSED, is_shown

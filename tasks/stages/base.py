@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.configs.blocks import EDITION
-from tokenloom.configs.errors import ChangedError, DataError, NothingNew, RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import changed_settings, kept_values, migrated, stage_settings, with_stored
+from tokenloom.errors import ChangedError, DataError, NothingNew, Notice, RecipeError, restart
 from tokenloom.storage.arrays import Ids
 from tokenloom.storage.locks import lock
 from tokenloom.storage.runs import Tally, built_on
@@ -193,14 +193,14 @@ class Stage(ABC):
         """Returns the stage's first examples. It needs only the tokenizer, and stores nothing."""
         raise RecipeError(f"{self.name} trains on nothing. Name another stage.")
 
-    def notices(self, arguments: str = "RECIPE") -> list[str]:
+    def notices(self, arguments: str = "RECIPE") -> list[Notice]:
         """Returns what the user should know though it stops nothing, such as that frozen inputs have changed."""
         anew = replace(self, recipe=with_stored(self.recipe, self.name, {}, {}))
         if not (self.folder.binding() and (kept := kept_values(self.completed(), anew.completed(), self.name))):
             return []
         heading = f"{self.name} keeps the values that it started with, for keys that the recipe leaves unset."
-        remedy = f"For today's defaults, run `tokenloom run {arguments} --restart {self.name}`."
-        return ["\n".join([heading, *(f"  {line}" for line in kept), remedy])]
+        lines = [heading, *(f"  {line}" for line in kept), "For today's defaults,"]
+        return [Notice("\n".join(lines), restart(self.name, arguments))]
 
     def file_warnings(self) -> list[str]:
         """Returns which of the files that the stage's globs match are not read, such as those of a test split."""
@@ -286,8 +286,9 @@ class Stage(ABC):
         if changes:
             raise ChangedError(
                 "\n  ".join([f"{self.folder.location} was made with other settings:", *changes])
-                + f"\nNothing was changed. Either {self.remedy_for_changes()}, or use `tokenloom run` with --restart "
-                f"{self.name}, which sets this stage and those that build on it aside."
+                + f"\nNothing was changed. Either {self.remedy_for_changes()}, or, to set this stage aside with those "
+                "that build on it,",
+                restart(self.name),
             )
 
     def found_nothing_new(self) -> bool:
@@ -320,7 +321,7 @@ class Stage(ABC):
             others = [each for each in others if not each.model()]
         if names := ", ".join(f"{each.run}/{each.stage}" for each in others):
             raise RecipeError(
-                f"--restart {self.name} would take away what {names} builds on. Nothing was changed. Either "
+                f"Restarting {self.name} would take away what {names} builds on. Nothing was changed. Either "
                 f"{self.remedy_for_changes()}, or first delete {' and '.join(each.location for each in others)}."
             )
 

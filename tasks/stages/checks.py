@@ -5,8 +5,8 @@ What is checked is up to each stage. See `Stage.preflight` and `Stage.verificati
 
 from collections.abc import Callable, Sequence
 
-from tokenloom.configs.errors import DamagedError, RecipeError
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import MATERIALIZE, DamagedError, RecipeError
 from tokenloom.storage.runs import Checkpoint
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console, progress
@@ -61,7 +61,7 @@ def check_repair(recipe: Recipe, shards: Sequence[int]) -> None:
     mixture = MixtureStage(recipe)
     preflight(recipe, [mixture.name], shards=shards)
     if not mixture.folder.plan():
-        raise RecipeError(f"{mixture.folder.location} has no shards yet, so none to repair. Run `materialize` first.")
+        raise RecipeError(f"{mixture.folder.location} has no shards yet, so none to repair. First", MATERIALIZE)
 
 
 def verify(recipe: Recipe, arguments: str = "RECIPE") -> tuple[int, list[str]]:

@@ -7,9 +7,9 @@ import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from tokenloom.configs.errors import RecipeError, TokenloomError, error_context
 from tokenloom.configs.evaluate import LOADED, EvaluateBlock
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import MATERIALIZE, RecipeError, Remedy, TokenloomError, error_context
 from tokenloom.storage.evaluations import EvaluationFolder, evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.common.text import columns, counted
@@ -62,7 +62,8 @@ class EvaluateStage(Stage):
         if recipe.measures_held_out and "mixture" not in pending and not mixture_folder(recipe).is_whole():
             raise RecipeError(
                 "evaluate measures the mixture's held-out documents, and the mixture is not finished. "
-                "Run `tokenloom materialize RECIPE`, or set evaluate.held_out_bytes to 0."
+                "Set evaluate.held_out_bytes to 0, or",
+                MATERIALIZE,
             )
         if not (block.sets or recipe.measures_held_out):
             raise RecipeError("evaluate has nothing to measure. Name problems in evaluate.sets.")
@@ -73,7 +74,8 @@ class EvaluateStage(Stage):
                 raise
             raise RecipeError(
                 f"{error}\nevaluate reads problems from the Hub. To use files instead, set evaluate.sets.NAME.files. "
-                "To train without evaluating, use --set evaluate=null."
+                "To train without evaluating,",
+                Remedy("use --set evaluate=null.", "deploy it without `evaluate`."),
             ) from None
         for name, each in sets.items():
             if not block.samples and not any(problem.solution for problem in each.problems):

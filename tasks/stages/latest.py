@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import datetime
 
 from tokenloom.configs.blocks import LATEST
-from tokenloom.configs.errors import NothingNew, RecipeError
 from tokenloom.configs.schema import Recipe, dated
+from tokenloom.errors import NothingNew, RecipeError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import RunFolder, run_folder
 from tokenloom.storage.stages import Binding

@@ -9,10 +9,20 @@ from functools import partial
 import numpy as np
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import ChangedError, DamagedError, DataError, NothingNew, RecipeError, error_context
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.configs.quotas import Phases, row_count, total_quotas
 from tokenloom.configs.settings import stage_settings
+from tokenloom.errors import (
+    MATERIALIZE,
+    ChangedError,
+    DamagedError,
+    DataError,
+    NothingNew,
+    Notice,
+    RecipeError,
+    error_context,
+    restart,
+)
 from tokenloom.storage.arrays import Ids
 from tokenloom.storage.locks import LockedError, lock
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Plan, Unit, mixture_folder
@@ -149,20 +159,20 @@ class MixtureStage(Stage):
         readers = {name: DatasetFactory.reader(block) for name, block in self.block.sources.items()}
         return [f"mixture.sources.{name}.dataset: {each}" for name in readers for each in readers[name].left_out()]
 
-    def notices(self, arguments: str = "RECIPE") -> list[str]:
+    def notices(self, arguments: str = "RECIPE") -> list[Notice]:
         lists, found = self.folder.file_lists(), super().notices(arguments)
         if not lists or not (changes := list(changed_sources(self.block, lists))):
             return found
-        heading = f"The sources have changed since {self.owner} listed them, and its shards hold the old content."
-        if self.folder.plan():
-            remedy = (
-                f"To take that in, run `tokenloom run {arguments} --restart mixture`, which also trains again. To have "
-                "each run take in what is new, put {date} in the recipe's name."
-            )
-        else:
-            heading = f"The sources have changed since {self.owner} listed them."
-            remedy = f"To take that in, run `tokenloom materialize {arguments}` with --relist SOURCE."
-        return [*found, "\n".join([heading, *(f"  {change}" for change in changes), remedy])]
+        listed = "".join(f"\n  {change}" for change in changes)
+        heading = f"The sources have changed since {self.owner} listed them"
+        if not self.folder.plan():
+            relist = f"run `tokenloom materialize {arguments}` with --relist SOURCE, in a terminal."
+            return [*found, Notice(f"{heading}.{listed}\nTo take that in, {relist}")]
+        cause = (
+            f"{heading}, and its shards hold the old content.{listed}\nTo have each run take in what is new, put "
+            "{date} in the recipe's name. To take it in now, and train again,"
+        )
+        return [*found, Notice(cause, restart("mixture", arguments))]
 
     def audit(self) -> Audit:
         """Samples the sources. It uses what the store has fitted for the mixture, and stores nothing."""
@@ -205,9 +215,9 @@ class MixtureStage(Stage):
 
     def check_shard_numbers(self, numbers: Sequence[int]) -> None:
         if not self.phases:
-            raise RecipeError("The mixture has no shards yet. Run `tokenloom materialize` without --shard.")
+            raise RecipeError("The mixture has no shards yet. To build them all,", MATERIALIZE)
         if strays := [number for number in numbers if not 0 <= number < self.shards]:
-            raise RecipeError(f"There is no shard {strays[0]}. Give --shard a number from 0 to {self.shards - 1}.")
+            raise RecipeError(f"There is no shard {strays[0]}. Give a number from 0 to {self.shards - 1}.")
 
     def relist(self, sources: Sequence[str]) -> None:
         """Lists these sources' files anew, as the way on when the Hub revision that the mixture froze is gone.
@@ -243,10 +253,9 @@ class MixtureStage(Stage):
 
     def _refuse_or_say_not_taken_in(self, source: str, is_repinned: bool) -> None:
         fixed = f"The rows of {self.owner} are fixed, so the new and changed files of {source} are not taken in."
-        remedy = "For that, use `tokenloom run` with --restart mixture."
         if is_repinned and self.folder.manifest():  # its settings would name a revision that it was not made from
-            raise ChangedError(f"{fixed} Nothing was changed. {remedy}")
-        console.print(f"Warning: {fixed} {remedy}")
+            raise ChangedError(f"{fixed} Nothing was changed. For that,", restart("mixture"))
+        console.print(f"Warning: {fixed} For that, {restart('mixture').command}")
 
     def verification(self, arguments: str) -> Iterator[Check]:
         folder = self.folder

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 
 if TYPE_CHECKING:
     from prefect import Flow

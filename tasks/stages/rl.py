@@ -6,8 +6,8 @@ from functools import partial
 from itertools import groupby
 from statistics import fmean, variance
 
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.rl import RlBlock
+from tokenloom.errors import RecipeError, restart
 from tokenloom.storage.batches import BatchFolder, Update, read_problem_counts
 from tokenloom.storage.evaluations import Change
 from tokenloom.storage.records import read_table
@@ -81,8 +81,8 @@ class RlStage(ProblemStage, TrainingStage):
         trained = 0 if self.is_restarting else self.folder.steps_taken()
         if trained > block.batches:
             raise RecipeError(
-                f"rl.batches is {block.batches}, but {trained} are trained already. "
-                f"Set it to {trained} or more, or use `tokenloom run` with --restart rl."
+                f"rl.batches is {block.batches}, but {trained} are trained already. Set it to {trained} or more, or",
+                restart("rl"),
             )
         context = self.model.config.context
         if block.max_new_tokens >= context:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tokenloom.configs.errors import error_context
+from tokenloom.errors import error_context
 from tokenloom.storage.samples import SampleFolder, sample_folder
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.evaluate.inputs import Source, source_of

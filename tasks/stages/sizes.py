@@ -14,8 +14,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from tokenloom.configs.errors import ChangedError, TokenloomError
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import ChangedError, TokenloomError
 from tokenloom.storage.runs import RunFolder, run_folder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.dataset import BadRecord

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tokenloom.configs.errors import RecipeError, error_context
 from tokenloom.configs.schema import Recipe
+from tokenloom.errors import MATERIALIZE, RecipeError, error_context, restart
 from tokenloom.storage.runs import Checkpoint, Tally, TrainState, read_part, read_prepared
 from tokenloom.tasks.common.text import columns, counted, printable, size_text
 from tokenloom.tasks.data.chat import REMEDY
@@ -119,9 +119,7 @@ class PretrainStage(SupervisedStage):
 
     def preflight(self, pending: Sequence[str]) -> None:
         if self.mixture.name not in pending and not self.mixture.is_done():
-            raise RecipeError(
-                "pretrain needs the mixture, which is not finished. Run `tokenloom materialize` or `run`."
-            )
+            raise RecipeError("pretrain needs the mixture, which is not finished. First", MATERIALIZE)
         super().preflight(pending)
 
     def check_start(self) -> None:
@@ -154,7 +152,8 @@ class PretrainStage(SupervisedStage):
             raise RecipeError(
                 f"The model of pretrain.from was trained on the mixture {unknown[0]}, and {mixture.owner} was built "
                 "without knowing that, so it may repeat that data or train on its held-out set. Give `mixture.name` "
-                "another name, or use `tokenloom run` with --restart mixture."
+                "another name, or",
+                restart("mixture"),
             )
 
     def summary(self) -> Iterator[str]:

@@ -19,11 +19,11 @@ from datetime import datetime
 from typing import Any
 
 from tokenloom.configs.blocks import MODEL_STAGES
-from tokenloom.configs.errors import RecipeError, error_context
 from tokenloom.configs.evaluate import LOADED
 from tokenloom.configs.loader import load_recipe
 from tokenloom.configs.schema import STAGES, Recipe, dated
 from tokenloom.configs.settings import stage_settings
+from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.store import Store

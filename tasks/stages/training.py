@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import DataError, RecipeError, error_context
+from tokenloom.errors import DataError, RecipeError, error_context
 from tokenloom.storage.records import create_record
 from tokenloom.storage.runs import Checkpoint, RunFolder, TrainState, run_folder
 from tokenloom.storage.samples import sample_folder

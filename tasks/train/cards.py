@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
 from tokenloom.storage.runs import RunFolder, Snapshot, TrainState

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError, repair
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
 from tokenloom.storage.mixtures import Manifest, MixtureFolder, Rows
 from tokenloom.storage.runs import PackedPart, PackedRows, Prepared, RunFolder, read_part
@@ -30,7 +30,7 @@ def checked_shard(folder: MixtureFolder, manifest: Manifest, number: int) -> Row
     try:
         return folder.read_shard(manifest.shards[number])
     except DamagedError as error:
-        raise DamagedError(f"{error} Rebuild it with `tokenloom repair RECIPE --shard {number}`.") from None
+        raise DamagedError(f"{error} To rebuild it,", repair(number)) from None
 
 
 @dataclass(frozen=True)

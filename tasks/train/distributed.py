@@ -25,7 +25,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.tasks.common.workers import WorkerFailed, WorkerInfo
 from tokenloom.tasks.model.internals import foreach_copy_
 from tokenloom.tasks.train.config import Placement

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
 from tokenloom.tasks.model.attention import fast_attention_error, use_flash_attention_3
 from tokenloom.tasks.model.decoder import IGNORED, ChunkLoss, Decoder, chunk_loss, summed_loss

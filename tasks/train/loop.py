@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.errors import RETRY, RecipeError, TokenloomError, restart
 from tokenloom.storage.runs import Measurement, Metrics, TrainState, drop_metrics_after
 from tokenloom.tasks.common.resources import cores
 from tokenloom.tasks.common.workers import WorkerInfo
@@ -134,7 +134,8 @@ class Trainer:
             self._ranks.barrier()  # no rank leaves before the checkpoint is stored
             raise Stopped(
                 f"{self._folder.stage} was told to stop, and stored a checkpoint of step {self._state.step:,}. "
-                "Run the command again to go on."
+                "To go on,",
+                RETRY,
             )
         model = self._engine.model
         weights = copy_to_host(model.named_parameters(), self._ranks)
@@ -214,7 +215,8 @@ class Trainer:
         trace = f" See its documents with `tokenloom trace RECIPE --step {step}`." if stage == "pretrain" else ""
         return TokenloomError(
             f"{stage} has diverged at step {step}: the {what}. Any earlier checkpoints are kept.{trace} "
-            f"Lower {stage}.learning_rate, and run with --restart {stage}."
+            f"Lower {stage}.learning_rate, and",
+            restart(stage),
         )
 
     def _resume(self) -> int:

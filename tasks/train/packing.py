@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.training import SftBlock
+from tokenloom.errors import DataError
 from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, runs_of
 from tokenloom.storage.mixtures import Unit
 from tokenloom.storage.runs import (

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from tokenloom.configs.errors import TokenloomError, error_context
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import REPLAY, SftBlock, StageBlock, SupervisedBlock, VlmSftBlock
+from tokenloom.errors import TokenloomError, error_context
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import Prepared, RunFolder, read_prepared, run_folder
 from tokenloom.tasks.data.decontaminate import decontamination_index

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenloom.configs.errors import DataError, error_context
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import ReplayBlock
+from tokenloom.errors import DataError, error_context
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.runs import Examples, RunFolder, Tally

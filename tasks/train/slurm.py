@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.configs.errors import RecipeError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import SLURM
+from tokenloom.errors import RecipeError
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below those that Linux hands out by itself
 

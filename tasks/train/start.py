@@ -11,10 +11,10 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
-from tokenloom.configs.errors import RecipeError, error_context
 from tokenloom.configs.quotas import row_count
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import DEFAULT_ENCODER
+from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.records import read_record
 from tokenloom.storage.runs import Checkpoint, RunFolder, read_prepared, run_folder

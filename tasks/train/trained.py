@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.runs import read_part, read_prepared
 from tokenloom.tasks.train.cards import Ancestor

@@ -13,7 +13,7 @@ import pytest
 from servers import Running, dask_scheduler, dask_worker, seaweed
 from support import cli, exact_digest, project, wait_for
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.storage.mixtures import mixture_folder
 
 

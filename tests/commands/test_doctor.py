@@ -14,7 +14,7 @@ from support import RECIPE, cli, project, write_project
 
 from tokenloom import RecipeError, load_recipe
 from tokenloom.cli import doctor
-from tokenloom.configs.errors import redacted
+from tokenloom.redaction import redacted
 from tokenloom.storage.store import Store
 from tokenloom.tasks.sandbox import grader
 

@@ -1,9 +1,8 @@
 """What the UI and the commands say of failures, of unfinished work and of dated runs."""
 
-import ast
 import logging
+import pickle
 import re
-from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
@@ -14,14 +13,13 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from support import answered, build_mixture, cli, project, write_jsonl
 
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
-from tokenloom.configs.errors import ChangedError, DataError, NotRun
 from tokenloom.configs.settings import as_data
+from tokenloom.errors import ChangedError, DataError, NotRun, repair
 from tokenloom.flows.runtime.forms import repeats
 from tokenloom.storage.runs import Metrics
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.metrics import series_of
-from tokenloom.tasks.common.remedies import in_form_terms
 from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
 from tokenloom.tasks.common.text import counted, escaped
 from tokenloom.tasks.data.files import list_files
@@ -39,7 +37,7 @@ def test_failed_skipped_and_finished_shards_are_told_apart(tmp_path, monkeypatch
     assert str(error).startswith(
         "3 of 10 shards failed: 1, 2, 3. The run gave up before 5 shards: 5, 6, 7, 8, 9. It built 2"
     )
-    assert (error.args[1], pages[0].count("| Skipped |")) == (sorted(failures), 5)
+    assert (error.shards, pages[0].count("| Skipped |")) == (sorted(failures), 5)
 
 
 def test_a_folder_in_an_objects_place_is_named(tmp_path):
@@ -69,33 +67,10 @@ def test_a_remedy_that_is_read_in_the_ui_names_its_field(tmp_path):
     build_mixture(project(tmp_path))
     with pytest.raises(ChangedError) as changed:
         stage_of(project(tmp_path, "mixture.seed=9"), "mixture").check_binding()
-    said = [str(changed.value), "Lower it, and run with --restart rl.", "Use `tokenloom repair RECIPE --shard 3`."]
-    for message, field in zip(
-        said, ("`restart` set to mixture", "`restart` set to rl.", "`shards` set to [3]"), strict=True
-    ):
-        assert field in in_form_terms(message) and " --" not in in_form_terms(message)
-
-
-def texts_in(node):
-    """Each string of the code but docstrings, with 3 for whatever is filled in."""
-    if isinstance(node, ast.JoinedStr):
-        yield "".join(part.value if isinstance(part, ast.Constant) else "3" for part in node.values)
-    elif isinstance(node, ast.Constant):
-        yield str(node.value)
-    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-        for child in ast.iter_child_nodes(node):
-            yield from texts_in(child)
-
-
-def test_no_message_of_a_flow_keeps_a_flag_in_the_ui():
-    root, of_commands = Path(__file__).parents[2], ("remedies.py", "summary.py", "sweep.py", "trace.py")
-    paths = [path for top in ("tasks", "storage") for path in (root / top).rglob("*.py")]
-    texts = [text for path in paths if path.name not in of_commands for text in texts_in(ast.parse(path.read_text()))]
-    flag = re.compile(r" --(restart|set|shard|relist)\b")
-    assert len(list(filter(flag.search, texts))) > 20
-    # `verify` and `--relist` are only for a terminal.
-    for_terminal = re.compile("in a terminal|Rebuild it: tokenloom|Give --relist|materialize 3` with --relist")
-    assert [text for text in map(in_form_terms, texts) if flag.search(text) and not for_terminal.search(text)] == []
+    sent = pickle.loads(pickle.dumps(changed.value))  # as from a worker
+    assert str(sent).endswith("run `tokenloom run RECIPE --restart mixture`.")
+    assert sent.in_form_terms().endswith("`restart` set to mixture.") and " --" not in sent.in_form_terms()
+    assert TokenloomError("Damaged.", repair(3)).in_form_terms("n").endswith("`shards` set to [3] and `name` to n.")
 
 
 @pytest.mark.parametrize(

@@ -131,8 +131,8 @@ def test_relisting_leaves_a_finished_mixtures_records_as_they_are(tmp_path, caps
     write_jsonl(tmp_path / "web.jsonl", [{"text": "Changed."}])
     stage.relist(["web"])
     assert (folder.file_lists(), folder.binding()) == records
-    assert "not taken in. For that, use `tokenloom run` with --restart mixture" in capsys.readouterr().err
-    assert ["web: modified web.jsonl; added more.jsonl" in notice for notice in stage.notices()] == [True]
+    assert "not taken in. For that, run `tokenloom run RECIPE --restart mixture`" in capsys.readouterr().err
+    assert ["web: modified web.jsonl; added more.jsonl" in str(notice) for notice in stage.notices()] == [True]
 
     (listed,) = records[0].sources["web"]
     moved = replace(listed, url="elsewhere")

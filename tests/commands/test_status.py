@@ -5,7 +5,7 @@ import json
 import pytest
 from support import build_mixture, cli, project
 
-from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.storage.runs import TrainState, run_folder
 from tokenloom.tasks.stages.registry import stage_of
 

@@ -3,9 +3,9 @@
 import pytest
 from support import project
 
-from tokenloom.configs.errors import ChangedError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import without_defaults
+from tokenloom.errors import ChangedError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve

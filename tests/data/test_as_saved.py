@@ -10,7 +10,7 @@ from PIL import Image
 from support import write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.data.conversations import Turn, images_of
 
 RECORDS = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]

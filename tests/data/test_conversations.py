@@ -15,7 +15,7 @@ from PIL import Image
 from support import build_mixture, project, write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.data import images
 from tokenloom.tasks.data.conversations import Turn, images_of
 from tokenloom.tasks.data.mixing import is_held_out

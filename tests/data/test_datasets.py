@@ -8,7 +8,7 @@ import pytest
 from support import texts, write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.data import jsonl
 from tokenloom.tasks.data.conversations import Turn
 from tokenloom.tasks.data.texts import Text

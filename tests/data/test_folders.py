@@ -8,7 +8,7 @@ import pytest
 from checkouts import code, commit, git, needs_git, write_files
 
 from tokenloom import DatasetFactory, RecipeError
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.data import folders
 
 

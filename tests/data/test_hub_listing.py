@@ -11,7 +11,7 @@ from support import repositories, texts
 
 from tokenloom import DatasetFactory
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import DataError, RecipeError, TransientError
+from tokenloom.errors import DataError, RecipeError, TransientError
 
 
 def dataset(name="org/set", default_split="train", **block):

@@ -10,7 +10,7 @@ from pictures import encoded, patch
 from support import write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.data import origins
 
 RED = encoded(patch("red", random.Random(0)), "PNG")

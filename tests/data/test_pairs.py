@@ -13,7 +13,7 @@ from pictures import encoded, patch
 from support import build_mixture, exact_digest, project, texts, write_jsonl
 
 from tokenloom import DatasetFactory, RecipeError
-from tokenloom.configs.errors import ChangedError, DataError
+from tokenloom.errors import ChangedError, DataError
 from tokenloom.tasks.data.conversations import Turn, images_of
 from tokenloom.tasks.stages.registry import stage_of
 

@@ -16,7 +16,7 @@ from support import repositories, texts
 
 from tokenloom import DatasetFactory
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data import parquet
 from tokenloom.tasks.data.files import list_files

@@ -6,8 +6,8 @@ import pytest
 from support import write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
 from tokenloom.configs.rl import RewardBlock, SandboxBlock
+from tokenloom.errors import DataError
 from tokenloom.tasks.data.conversations import Turn
 from tokenloom.tasks.data.problems import named_problems
 from tokenloom.tasks.rewards.answers import final_code

@@ -6,7 +6,7 @@ from hub_server import HubServer, parquet_bytes
 from support import write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.sandbox.suite import Pairs
 
 

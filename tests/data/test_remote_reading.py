@@ -23,8 +23,8 @@ from support import texts, wait_for
 
 from tokenloom import DatasetFactory
 from tokenloom.cli.doctor import check_model
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError, TransientError, VanishedError
 from tokenloom.configs.mixture import TrainTokenizerBlock
+from tokenloom.errors import DataError, RecipeError, TokenloomError, TransientError, VanishedError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.common.hub import RETRY_DELAYS
 from tokenloom.tasks.data import parquet, ranges

@@ -12,7 +12,7 @@ from datasets.data_files import SPLIT_KEYWORDS
 from support import build_mixture, exact_digest, project, texts, write_jsonl
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data import jsonl, splits
 from tokenloom.tasks.mixture.sources import Source

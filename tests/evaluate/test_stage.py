@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from support import cli, project, snapshot, write_jsonl
 
 from tokenloom import RecipeError, load_recipe
-from tokenloom.configs.errors import ChangedError
+from tokenloom.errors import ChangedError
 from tokenloom.storage.evaluations import GradedSample, Result, evaluation_folder
 from tokenloom.storage.runs import TrainState, run_folder
 from tokenloom.storage.stages import Input

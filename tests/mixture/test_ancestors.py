@@ -5,7 +5,7 @@ from checkouts import code, write_files
 from support import build_mixture, exact_digest, project, texts
 from undo import Reader, undo_repository
 
-from tokenloom.configs.errors import NothingNew, RecipeError
+from tokenloom.errors import NothingNew, RecipeError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
 from tokenloom.tasks.mixture.trace import Tracer

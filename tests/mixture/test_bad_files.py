@@ -9,7 +9,7 @@ from hub_server import HubServer, parquet_bytes
 from support import build_mixture, exact_digest, project, write_jsonl
 from undo import Reader, undo_repository
 
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage import pieces
 from tokenloom.tasks.data import parquet
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning

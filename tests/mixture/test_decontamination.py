@@ -12,7 +12,7 @@ from support import build_mixture, cli, exact_digest, project, texts, write_json
 from undo import Reader
 
 from tokenloom import RecipeError
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.tasks.data.decontaminate import (
     CONTAMINATED,
     HELD_OUT,

@@ -5,7 +5,7 @@ import support
 from checkouts import code, write_files
 from support import build_mixture, project, snapshot, texts, write_jsonl
 
-from tokenloom.configs.errors import DamagedError, DataError
+from tokenloom.errors import DamagedError, DataError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.manifest import write_manifest
 from tokenloom.tasks.stages.registry import stage_of

@@ -7,7 +7,7 @@ from support import build_mixture, exact_digest, project, write_jsonl
 from undo import Reader, undo_repository
 
 from tokenloom import RecipeError, load_recipe
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.tasks.mixture import streams, tokenize
 from tokenloom.tasks.stages.checks import preflight
 

@@ -21,7 +21,7 @@ from support import (
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from undo import Reader, undo_repository
 
-from tokenloom.configs.errors import DamagedError, DataError
+from tokenloom.errors import DamagedError, DataError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.tokenizer import Vocabulary

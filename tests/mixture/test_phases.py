@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from support import build_mixture, exact_digest, project, read_rows, stream_of
 
-from tokenloom.configs.errors import ChangedError, DataError
+from tokenloom.errors import ChangedError, DataError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
 from tokenloom.tasks.mixture.trace import Tracer

@@ -7,7 +7,7 @@ import pytest
 from support import build_mixture, cli, exact_digest, project, snapshot, texts
 from undo import Reader
 
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.locks import LockedError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.pieces import whole_pieces

@@ -10,7 +10,7 @@ from support import build_mixture, cli, exact_digest, read_rows, snapshot, strea
 from undo import Reader, undo_repository
 
 from tokenloom import RecipeError, load_recipe
-from tokenloom.configs.errors import DataError
+from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.data import parquet
 from tokenloom.tasks.mixture import audit, duplicates

@@ -16,7 +16,7 @@ from support import cli, write_project
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.flows.runtime import dask
 from tokenloom.flows.runtime.dask_worker import pickle_flow_context
 from tokenloom.flows.runtime.server import named_api

@@ -107,7 +107,7 @@ def test_its_model_and_optimizer_stay_as_they_were_until_a_restart():
 
     assert setup(load()) == ("llama", True, "adamw", 1, "cosine")
     assert setup(load(restart="pretrain")) == ("qwen3", False, "muon", 20, "wsd")
-    assert "pretrain.optimizer: adamw, not muon" in stage_of(load(), "pretrain").notices()[0]
+    assert "pretrain.optimizer: adamw, not muon" in str(stage_of(load(), "pretrain").notices()[0])
 
 
 def test_a_restart_or_a_new_name_gets_todays_defaults():

@@ -5,8 +5,8 @@ import psutil
 import pytest
 from support import is_alive, project, wait_for, write_jsonl
 
-from tokenloom.configs.errors import ChangedError, DataError, RecipeError, TransientError
 from tokenloom.configs.rl import RewardBlock, SandboxBlock
+from tokenloom.errors import ChangedError, DataError, RecipeError, TransientError
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.rewards.rewards import Reward, Rewards
 from tokenloom.tasks.sandbox import grader

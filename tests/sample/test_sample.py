@@ -12,9 +12,9 @@ from staged import write_stages
 from support import cli, kill_when, project, write_jsonl
 
 from tokenloom import RecipeError, TokenloomError, load_recipe
-from tokenloom.configs.errors import ChangedError
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import as_data
+from tokenloom.errors import ChangedError
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.runs import run_folder
 from tokenloom.storage.samples import sample_folder

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.sandbox import grader
 from tokenloom.tasks.sandbox.grader import GraderFault, Limits, Sandbox, check_isolation
 from tokenloom.tasks.sandbox.suite import Pairs, Suite

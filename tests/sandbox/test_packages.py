@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.sandbox.grader import Limits, Sandbox, check_packages
 from tokenloom.tasks.sandbox.suite import Pairs, Suite
 

@@ -7,7 +7,7 @@ import pytest
 from servers import temporary_credentials
 
 from tokenloom import DatasetFactory
-from tokenloom.configs.errors import DataError, RecipeError, TokenloomError
+from tokenloom.errors import DataError, RecipeError, TokenloomError
 from tokenloom.storage.retry import StoreError
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.files import fetch, is_unchanged, list_files, read_file

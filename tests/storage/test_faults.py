@@ -18,7 +18,7 @@ from botocore.exceptions import EndpointConnectionError, NoCredentialsError
 from servers import endpoint
 from support import project
 
-from tokenloom.configs.errors import DataError, RecipeError, TransientError
+from tokenloom.errors import DataError, RecipeError, TransientError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.retry import StoreError, s3_fault
 from tokenloom.storage.runs import RunFolder, TrainState

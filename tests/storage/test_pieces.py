@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.local import scratch_folder, sweep_scratch
 from tokenloom.storage.pieces import (
     FRAME_TOKENS,

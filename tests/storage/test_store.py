@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokenloom.configs.errors import DamagedError, RecipeError, TokenloomError
+from tokenloom.errors import DamagedError, RecipeError, TokenloomError
 from tokenloom.storage.records import fingerprint, read_record, read_table, write_table
 from tokenloom.storage.runs import RunFolder, TrainState
 from tokenloom.storage.stages import Binding, Failure

@@ -11,7 +11,7 @@ from support import build_mixture, project
 from transformers import AutoModelForCausalLM
 
 from tokenloom import RecipeError, TokenloomError
-from tokenloom.configs.errors import DamagedError
+from tokenloom.errors import DamagedError
 from tokenloom.storage.runs import RunFolder, read_metrics, run_folder
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of

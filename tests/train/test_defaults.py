@@ -7,7 +7,7 @@ import torch
 from pretrained import byte_level_tokenizer, published
 from support import build_mixture, project
 
-from tokenloom.configs.errors import ChangedError
+from tokenloom.errors import ChangedError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
 from tokenloom.tasks.model.config import ModelConfig
@@ -72,7 +72,7 @@ def test_what_was_chosen_for_all_of_the_data_is_stored_and_outlives_the_rule(tmp
 
     monkeypatch.setattr(defaults, "EMBEDDING_SCALE", 7.0)
     (stage := stage_of(resolve(recipe), "pretrain")).check_binding()
-    assert "pretrain.embedding_scale: 20.0, not 7.0" in stage.notices()[0]
+    assert "pretrain.embedding_scale: 20.0, not 7.0" in str(stage.notices()[0])
     with pytest.raises(ChangedError, match=r"pretrain\.learning_rate: stored"):
         stage_of(resolve(project(tmp_path, *UNSET, "pretrain.learning_rate=1e-3")), "pretrain").check_binding()
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from support import build_mixture, project, write_jsonl
 
 from tokenloom.configs.blocks import DatasetBlock
-from tokenloom.configs.errors import ChangedError, DataError
 from tokenloom.configs.training import ModelBlock
+from tokenloom.errors import ChangedError, DataError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import read_part, run_folder, write_prepared
 from tokenloom.tasks.common.rng import chance

@@ -8,7 +8,7 @@ import torch
 from support import build_mixture, project, read_rows, wait_for
 
 from tokenloom import TokenCreditScheduler, load_recipe
-from tokenloom.configs.errors import DamagedError, RecipeError, TokenloomError, TransientError
+from tokenloom.errors import DamagedError, RecipeError, TokenloomError, TransientError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.mixtures import MixtureFolder, mixture_folder
 from tokenloom.storage.runs import run_folder

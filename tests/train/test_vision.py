@@ -15,7 +15,7 @@ from support import project, write_jsonl
 from transformers import AutoProcessor, LlavaForConditionalGeneration
 
 from tokenloom import RecipeError
-from tokenloom.configs.errors import ChangedError
+from tokenloom.errors import ChangedError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.evaluate.generate import generate_text
 from tokenloom.tasks.model.sources import read_vision_config

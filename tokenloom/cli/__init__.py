@@ -9,7 +9,7 @@ import sys
 import typer
 
 from tokenloom.cli import audit, compare, export, look, models, operate, setup, trace, train
-from tokenloom.configs.errors import TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.flows.runtime.server import set_prefect_defaults
 from tokenloom.tasks.common.resources import collect_rarely
 from tokenloom.tasks.common.text import printable

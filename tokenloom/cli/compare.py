@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load
-from tokenloom.configs.errors import ChangedError, RecipeError, TokenloomError
+from tokenloom.errors import ChangedError, RecipeError, TokenloomError
 from tokenloom.tasks.common.text import columns, printable
 from tokenloom.tasks.stages.registry import stages_of
 

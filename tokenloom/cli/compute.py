@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.common.text import columns, printable
 from tokenloom.tasks.model.flops import MEMORY_GIB, PEAK_TFLOPS, Gpu, Workload
 from tokenloom.tasks.model.memory import GIB, TooLarge

@@ -21,10 +21,11 @@ from time import monotonic
 from typing import Literal
 
 from tokenloom.configs.blocks import MODEL_NAME, Block, DatasetBlock
-from tokenloom.configs.errors import RecipeError, TokenloomError, error_context, redacted
 from tokenloom.configs.rl import SandboxBlock
 from tokenloom.configs.schema import Recipe, blocks_of
 from tokenloom.configs.training import DEFAULT_ENCODER, VisionBlock
+from tokenloom.errors import RecipeError, TokenloomError, error_context
+from tokenloom.redaction import redacted
 from tokenloom.storage.retry import PATIENCE_VARIABLE
 from tokenloom.tasks.common.resources import cores, memory
 from tokenloom.tasks.common.workers import WorkerFailed, WorkerGroup

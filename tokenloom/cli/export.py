@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenloom.cli.arguments import Overrides, RecipeName, load_existing, stage_named
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.common.text import size_text
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, as_typed, load, load_existing, program, stage_named
 from tokenloom.cli.compute import DEFAULT_GPU, assumed_gpu, assumed_memory, compute_lines, memory_lines
-from tokenloom.configs.errors import DamagedError, RecipeError
+from tokenloom.errors import DamagedError, RecipeError
 from tokenloom.tasks.common.text import columns, printable
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 
@@ -63,7 +63,7 @@ def status(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fa
     loaded, overrides = load_existing(recipe, overrides)
     with Store(loaded.store).explain_errors("read"):
         stages = [stage.status() for stage in stages_of(loaded)]
-        notices = [notice for stage in stages_of(loaded) for notice in stage.notices(as_typed(recipe, overrides))]
+        notices = [str(each) for stage in stages_of(loaded) for each in stage.notices(as_typed(recipe, overrides))]
     go_on = None if all(each.state == "done" for each in stages) else f"{program()} run {as_typed(recipe, overrides)}"
     if changed := [each.stage for each in stages if each.state == "changed"]:
         go_on = f"{go_on} --restart {changed[0]}"

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load, load_existing, stage_named
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.common.text import columns, counted, printable
 from tokenloom.tasks.stages.registry import stage_of
 

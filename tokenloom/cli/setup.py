@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, program
-from tokenloom.configs.errors import RecipeError, TokenloomError
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.tasks.common.text import columns, printable
 
 app = typer.Typer()

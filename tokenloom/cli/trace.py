@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load_existing
-from tokenloom.configs.errors import RecipeError
+from tokenloom.errors import RecipeError
 from tokenloom.tasks.common.text import counted, printable
 from tokenloom.tasks.stages.registry import stage_of
 

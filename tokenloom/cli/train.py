@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenloom.cli.arguments import Overrides, RecipeName, Restart, as_of_now, as_typed, load, program, stage_named
-from tokenloom.configs.errors import ShardsFailed, TokenloomError
+from tokenloom.errors import ShardsFailed, TokenloomError
 from tokenloom.tasks.stages.registry import REGISTRY, Entry, stage_of
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def _run(
             worked = pipeline.run(loaded, stage, restart, shards)
             loaded = resolve(loaded)  # after a restart, the store has other values
     except ShardsFailed as error:
-        failed = error.args[1]
+        failed = error.shards
         rebuild = again("mixture", failed if len(failed) <= _SHARDS_NAMED else ())  # without flags, all that is missing
         raise TokenloomError(f"{error}\nThe other shards are kept. Rebuild these with: {rebuild}") from None
     except TokenloomError as error:  # a task knows which command would help, but not how the recipe was given
