@@ -94,7 +94,9 @@ class EvaluateBlock(SamplingBlock):
     temperature: Weight | None = None
     """The sampling temperature, where 0 is greedy decoding. The default is 0 for one sample, and 0.8 for more."""
     infill: bool = True
-    """Also score single-line infilling, on the reference solutions of sets in HumanEval's format."""
+    """Also score infilling, on the mixture's held-out code and on the solutions of sets in HumanEval's format."""
+    infill_lines: Whole = 1000
+    """How many lines of held-out code are filled in. A quarter as many blocks of three lines are filled in too."""
     held_out_bytes: Whole = 1_000_000
     """About how many bytes of each source's held-out text to measure bits per byte on. 0 turns that off."""
     sandbox: SandboxBlock | None = None

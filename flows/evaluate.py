@@ -10,9 +10,9 @@ from tokenloom.tasks.stages.registry import stage_of
 @recipe_flow("evaluate", Threads())
 def evaluate(recipe: Recipe) -> None:
     """Measure what each model still lacks, and write the report and the model cards."""
-    with stage_of(recipe, "evaluate").attempt(), tasks.Session(recipe) as session:
-        for name, model in session.models.items():
+    with stage_of(recipe, "evaluate").attempt(), tasks.Evaluator(recipe) as evaluator:
+        for name, model in evaluator.models.items():
             with model:  # one at a time has the device
-                for measurement in session.pending(name):
-                    tasks.measure.submit(session, name, measurement).result()
-        tasks.report.submit(session).result()
+                for measurement in evaluator.pending(name):
+                    tasks.measure.submit(evaluator, name, measurement).result()
+        tasks.report.submit(evaluator).result()

@@ -43,7 +43,7 @@ _ONE_SPLIT = re.compile(r"[^*?\[,]+\.(jsonl?|ndjson|parquet|arrow|[ct]sv)(\.\w+)
 
 @dataclass(frozen=True)
 class GradedSample:
-    """In infilling, `sample` is the number of the solution's line that was left out, from 0."""
+    """In infilling, `sample` is the number of the line that was left out: from 0 in a solution, from 1 in a file."""
 
     task_id: str
     sample: int
@@ -63,6 +63,8 @@ class Result:
     tries: tuple[int, ...] = ()
     passed: tuple[int, ...] = ()
     exact: tuple[int, ...] = ()
+    similarity: tuple[float, ...] = ()
+    """For each problem, the sum of its samples' edit similarities."""
     finishes: dict[str, int] = field(default_factory=dict)
     bits_per_byte: dict[str, float] = field(default_factory=dict)
     prompts: str = ""

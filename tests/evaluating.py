@@ -4,7 +4,7 @@ from unittest import mock
 
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.tasks.common.workers import WorkerInfo
-from tokenloom.tasks.evaluate.tasks import Session
+from tokenloom.tasks.evaluate.tasks import Evaluator
 from tokenloom.tasks.evaluate.worker import Worker
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
@@ -16,6 +16,7 @@ evaluate:
   k: [1, 3]
   max_new_tokens: 8
   held_out_bytes: 600
+  infill_lines: 0
   micro_rows: 4
   threads: 1
   device: cpu
@@ -61,13 +62,13 @@ def evaluate(recipe, child=Inline):
         with (
             mock.patch("tokenloom.tasks.evaluate.measure.WorkerGroup", child),
             stage_of(recipe, "evaluate").attempt(),
-            Session(recipe) as session,
+            Evaluator(recipe) as evaluator,
         ):
-            for model in session.models:
-                for measurement in session.pending(model):
-                    session.measure(model, measurement)
+            for model in evaluator.models:
+                for measurement in evaluator.pending(model):
+                    evaluator.measure(model, measurement)
                     made.append(f"{model}-{measurement}")
-            session.finish()
+            evaluator.finish()
     return made
 
 

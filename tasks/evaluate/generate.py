@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.errors import RecipeError
 from tokenloom.storage.runs import RunFolder, run_folder
@@ -14,6 +15,7 @@ from tokenloom.tasks.common.rng import sample_seed
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.conversations import images_of, request_of
 from tokenloom.tasks.data.dataset import BadRecord
+from tokenloom.tasks.evaluate.prompts import PromptBuilder
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.devices import choose_device, sampling_precision
 from tokenloom.tasks.model.sampler import DecoderSampler
@@ -32,11 +34,14 @@ def generate_text(
     temperature: float,
     seed: int,
     images: Sequence[str] = (),
+    suffix: str | None = None,
 ) -> str:
-    """Returns a sample from the newest model, unless `stage` names one. It stops at the end of the context."""
+    """Returns a sample from the newest model, unless `stage` names one. With a `suffix`, it is the middle."""
     stage = finished_stage(recipe, stage, bool(images))
     if images and stage not in VISION_STAGES:
         raise RecipeError(f"The {stage} model of {recipe.name} reads only text. Run `vlm` or `vlm_sft` for --image.")
+    if images and suffix is not None:
+        raise RecipeError("--suffix fills in code, and takes no --image. Leave one of them out.")
     text = text.encode(errors="replace").decode()
     folder, device = run_folder(recipe, stage), choose_device("auto")
     prompter = read_prompter(folder)
@@ -45,12 +50,19 @@ def generate_text(
     else:
         model = read_decoder(folder).place_for_sampling(device, sampling_precision("auto", device))
         prompt, image_embeddings = tuple(prompter.encode(text).tolist()), None
+    stop_ids = prompter.stop_ids
+    if suffix is not None:
+        builder, context = PromptBuilder.of(folder, EvaluateBlock()), model.config.context
+        suffix, stop_ids = suffix.encode(errors="replace").decode(), builder.infill_stop_ids
+        prompt = builder.infill_ids(text, suffix, context - min(max_new_tokens, context // 4))
     if (room := model.config.context - len(prompt)) < 1:
         raise RecipeError(
             f"The prompt has {len(prompt):,} tokens, and the model's context {model.config.context:,}. Shorten it."
         )
-    sampling = Sampling(min(max_new_tokens, room), temperature, prompter.stop_ids)
+    sampling = Sampling(min(max_new_tokens, room), temperature, stop_ids)
     ((sample,),) = DecoderSampler(model).sample([Request(prompt, (sample_seed(seed),))], sampling, image_embeddings)
+    if suffix is not None:
+        return prompter.vocabulary.text_after(prompt[-1], sample.ids[: -1 if sample.stopped else None])
     return prompter.decode(prompt, sample.ids)
 
 

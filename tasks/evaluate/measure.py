@@ -1,4 +1,4 @@
-"""The three measurements, `Solve`, `Infill` and `HeldOut`, and the `ScoredModel` on which they run.
+"""The measurements `Solve`, `Infill` and `HeldOut`, and the `ScoredModel` on which these and infilling.py's run.
 
 A measurement stores a `Result`, and turns a stored one into scores. Samples are stored as they are graded, so after a
 crash a measurement goes on from those. A sample that an earlier result has for the same prompt is only graded again.
@@ -74,27 +74,18 @@ class Infill:
 
     def run(self, model: "ScoredModel", folder: ResultFolder, earlier: Earlier) -> None:
         prompts = [prompt for each in self.problems for prompt in model.prompt_builder.gaps(each)]
-        stop_ids = tuple(sorted({*model.prompt_builder.vocabulary.special_ids, *model.prompt_builder.stop_ids}))
-        sampling = Sampling(min(_LINE_TOKENS, model.block.max_new_tokens), 0.0, stop_ids)
+        sampling = Sampling(min(_LINE_TOKENS, model.block.max_new_tokens), 0.0, model.prompt_builder.infill_stop_ids)
         graded = model.sample_and_grade(folder, prompts, sampling, earlier)
         lines = {each.name: each.lines for each in self.problems}
         exact = tuple(
             sum(each.completion.rstrip() == lines[name][each.sample].rstrip() for each in own)
-            for name, own in _by_problem(graded).items()
+            for name, own in by_problem(graded).items()
         )
         folder.finish(replace(tally(graded), exact=exact), graded)
 
     def scores(self, result: Result) -> list[Score]:
-        lines = statistics.fmean(result.tries)
-        return [
-            rate_score(
-                f"{self.label} {name}",
-                pooled_rate(counts, result.tries),
-                (each / lines for each in counts),
-                self.digest,
-            )
-            for name, counts in {"pass@1": result.passed, "exact match": result.exact}.items()
-        ]
+        sums = {"pass@1": result.passed, "exact match": result.exact}
+        return [pooled_score(f"{self.label} {name}", each, result.tries, self.digest) for name, each in sums.items()]
 
 
 @dataclass(frozen=True)
@@ -114,10 +105,6 @@ class HeldOut:
 
     def scores(self, result: Result) -> list[Score]:
         return [Score(f"{self.label} {source} bits per byte", bits) for source, bits in result.bits_per_byte.items()]
-
-
-Measurement = Solve | Infill | HeldOut
-"""Its `label` names it in the report, and its `digest` covers the data that it reads."""
 
 
 class ScoredModel(ExitStack):
@@ -173,7 +160,7 @@ class ScoredModel(ExitStack):
         samples = {
             each: (found.ids, found.finish)
             for each in fitting
-            if earlier and (found := earlier.get((each.problem.name, each.number, decode(each.ids))))
+            if earlier and (found := earlier.get((each.name, each.number, decode(each.ids))))
         }
         missing = [each for each in fitting if each not in samples]
         for prompt, sample in zip(missing, self._sample(missing, sampling), strict=True):
@@ -181,25 +168,29 @@ class ScoredModel(ExitStack):
         drawn = {}
         for prompt, (ids, finish) in samples.items():
             text = builder.vocabulary.text_after(prompt.ids[-1], ids[:-1] if ids[-1] in sampling.stop_ids else ids)
-            drawn[prompt] = sampling.cut(text), ids, finish
-        # The program is whole, so nothing is to be put before it.
-        answers = [
-            (replace(each.problem, opening=""), builder.program(each, text)) for each, (text, *_) in drawn.items()
-        ]
-        rewards = zip(drawn, self._rewards.score(answers), strict=True)
-        outcomes = {prompt: (*drawn[prompt], reward.value >= 1, reward.reason) for prompt, reward in rewards}
+            lines = sampling.cut(text).split("\n")
+            drawn[prompt] = "\n".join(lines[: prompt.middle.count("\n") + 1] if prompt.middle else lines), ids, finish
+        verdicts = self._verdicts({prompt: text for prompt, (text, *_) in drawn.items()})
+        outcomes = {prompt: (*drawn[prompt], *verdict) for prompt, verdict in zip(drawn, verdicts, strict=True)}
         no_room = "", (), NO_ROOM, False, "prompt fills the context"
         return [
-            GradedSample(each.problem.name, each.number, decode(each.ids), *outcomes.get(each, no_room))
-            for each in prompts
+            GradedSample(each.name, each.number, decode(each.ids), *outcomes.get(each, no_room)) for each in prompts
         ]
+
+    def _verdicts(self, texts: Mapping[Prompt, str]) -> list[tuple[bool, str]]:
+        """Returns whether each text passes, and the reason. All are for gaps, or else all for problems."""
+        program = self.prompt_builder.program  # which is whole, so nothing is to be put before it
+        answers = [(replace(at.problem, opening=""), program(at, text)) for at, text in texts.items() if at.problem]
+        if answers:
+            return [(reward.value >= 1, reward.reason) for reward in self._rewards.score(answers)]
+        return [(text.strip() == at.middle.strip(), f"the file has: {at.middle}") for at, text in texts.items()]
 
     def _sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Sample]:
         """Returns a sample for each prompt, cut off where it would outgrow the context."""
         if not prompts:
             return []
         requests = [
-            Request(ids, tuple(sample_seed(self._seed, self._stage, each.problem.name, each.number) for each in same))
+            Request(ids, tuple(sample_seed(self._seed, self._stage, each.name, each.number) for each in same))
             for ids, same in groupby(prompts, lambda prompt: prompt.ids)
         ]
         rooms = [self.context - len(each.ids) for each in prompts]
@@ -211,12 +202,12 @@ class ScoredModel(ExitStack):
         ]
 
 
-def _by_problem(graded: Sequence[GradedSample]) -> dict[str, list[GradedSample]]:
+def by_problem(graded: Sequence[GradedSample]) -> dict[str, list[GradedSample]]:
     return {name: list(own) for name, own in groupby(graded, lambda each: each.task_id)}
 
 
 def tally(graded: Sequence[GradedSample]) -> Result:
-    problems = _by_problem(graded).values()
+    problems = by_problem(graded).values()
     return Result(
         tries=tuple(map(len, problems)),
         passed=tuple(sum(each.passed for each in own) for own in problems),
@@ -224,5 +215,11 @@ def tally(graded: Sequence[GradedSample]) -> Result:
     )
 
 
-def rate_score(name: str, rate: Rate, by_problem: Iterable[float] = (), problems: str = "") -> Score:
-    return Score(name, rate.value, (rate.low, rate.high), tuple(by_problem), problems)
+def pooled_score(name: str, sums: Sequence[float], tries: Sequence[int], problems: str) -> Score:
+    """Returns the mean over all tries, given each problem's sum."""
+    usual = statistics.fmean(tries)
+    return rate_score(name, pooled_rate(sums, tries), (each / usual for each in sums), problems)
+
+
+def rate_score(name: str, rate: Rate, each: Iterable[float] = (), problems: str = "") -> Score:
+    return Score(name, rate.value, (rate.low, rate.high), tuple(each), problems)

@@ -1,4 +1,4 @@
-"""Builds a model's prompts as the public harnesses do, and turns its samples into programs."""
+"""Builds a model's prompts as the public harnesses and llama.cpp do, and turns its samples into programs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,13 +28,18 @@ _FENCE = "```python\n"
 
 @dataclass(frozen=True)
 class Prompt:
-    """What one sample is drawn for. Its program is the sample within `frame`, or without one what RL would run."""
+    """What one sample is drawn for. It passes if it equals the `middle`, or else passes the tests of the `problem`.
 
-    problem: Problem
+    Its program is the sample within `frame`, or without one what RL would run.
+    """
+
+    name: str
     number: int
     ids: tuple[int, ...]
-    stop: tuple[str, ...]
-    frame: tuple[str, str] | None
+    stop: tuple[str, ...] = ()
+    problem: Problem | None = None
+    frame: tuple[str, str] | None = None
+    middle: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,8 @@ class PromptBuilder:
     prompter: Prompter
     block: EvaluateBlock | SampleBlock
     first: tuple[int, ...]
-    is_loaded: bool
-    can_infill: bool
+    own_size: int | None = None
+    """How many tokens a loaded model has. Ours follow them, and it has never seen those."""
 
     @classmethod
     def of(cls, source: Source, block: EvaluateBlock | SampleBlock) -> Self:
@@ -54,11 +59,23 @@ class PromptBuilder:
         prompter = replace(prompter, chat=prompter.chat and block.prompts != "plain")
         vocabulary = prompter.vocabulary
         if not isinstance(source, Pretrained):
-            return cls(prompter, block, (prompter.first_id,), False, True)
+            return cls(prompter, block, (prompter.first_id,))
         own = source.describe()
-        first, special = first_token(Tokenizer.from_str(own.tokenizer)), vocabulary.special_tokens
-        can_infill = max(special.fim_prefix, special.fim_suffix, special.fim_middle) < own.size
-        return cls(prompter, block, (vocabulary.entries[first],) if first else (), True, can_infill)
+        first = first_token(Tokenizer.from_str(own.tokenizer))
+        return cls(prompter, block, (vocabulary.entries[first],) if first else (), own.size)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.own_size is not None
+
+    @property
+    def can_infill(self) -> bool:
+        special = self.vocabulary.special_tokens
+        return self._knows(max(special.fim_prefix, special.fim_suffix, special.fim_middle))
+
+    @property
+    def infill_stop_ids(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.vocabulary.special_ids, *self.stop_ids}))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -94,25 +111,40 @@ class PromptBuilder:
 
     def prompts(self, problem: Problem) -> Iterator[Prompt]:
         if self.block.prompts == "rl" or not (problem.opening or problem.brief):
-            prompt = Prompt(problem, 0, self._request(problem, problem.prompt(self.prompter.chat)), (), None)
+            prompt = Prompt(problem.name, 0, self._request(problem, problem.prompt(self.prompter.chat)), (), problem)
         else:
             opening = problem.opening if self.keeps_newline else problem.opening.strip()
             stop = HUMANEVAL_STOPS if opening else MBPP_STOPS
-            prompt = Prompt(problem, 0, self._ids(problem, opening), stop, (opening, ""))
+            prompt = Prompt(problem.name, 0, self._ids(problem, opening), stop, problem, (opening, ""))
         return (replace(prompt, number=number) for number in range(self.block.samples))
 
     def gaps(self, problem: Problem) -> Iterator[Prompt]:
         """Yields an infilling prompt for each line. Our own models have met that only in a repository's file."""
         special, lines = self.vocabulary.special_tokens, problem.solution.split("\n")
-        path = self.vocabulary.encode(["solution.py\n"], opening=[]).values.tolist()
-        header = [] if self.is_loaded else [special.file_sep, *path]
+        header = [] if self.is_loaded else [special.file_sep, *self._within("solution.py\n")]
         for number in problem.lines:
             prefix = problem.opening + "".join(f"{line}\n" for line in lines[:number])
             suffix = "\n".join(lines[number + 1 :])
             then = [special.fim_prefix, special.fim_suffix, NO_SPECIAL_TOKEN]
             gap = self.vocabulary.encode(["", prefix, suffix], then, opening=[1] if self.is_loaded else [])
             ids = (*self.first, *header, *gap.values.tolist(), special.fim_middle)
-            yield Prompt(problem, number, ids, ("\n",), (prefix, f"\n{suffix}"))
+            yield Prompt(problem.name, number, ids, ("\n",), problem, (prefix, f"\n{suffix}"))
+
+    def infill_ids(self, prefix: str, suffix: str, room: int) -> tuple[int, ...]:
+        """Returns the prompt that llama.cpp's /infill makes. If it is too long, the suffix gets a quarter."""
+        special = self.vocabulary.special_tokens
+        names = {special.repo_name: "myproject\n", special.file_sep: "filename\n"}
+        header = [at for token, name in names.items() if self._knows(token) for at in (token, *self._within(name))]
+        header += self.first if self.is_loaded or self.prompter.bos else ()
+        header = header if 2 * len(header) < room else []
+        room, before, after = room - len(header) - 3, self._within(prefix), self._within(suffix)
+        after = after[: max(room // 4, room - len(before))]
+        before = before[max(0, len(before) + len(after) - room) :]
+        return (*header, special.fim_prefix, *before, special.fim_suffix, *after, special.fim_middle)
+
+    def prefix_ids(self, prefix: str, suffix: str, room: int) -> tuple[int, ...]:
+        """Returns the prefix as a plain text, less any last space that would be part of the next word's token."""
+        return (*self.first, *self._encode(prefix + "x")[:-1][len(self.first) - room :])
 
     def reference(self, problem: Problem) -> Passage:
         """Returns the solution after its prompt. They are encoded together, and a token that spans both is measured."""
@@ -126,11 +158,13 @@ class PromptBuilder:
     def program(self, prompt: Prompt, sample: str) -> str:
         if prompt.frame:
             return sample.join(prompt.frame)
+        assert prompt.problem
         sample = with_opened_reasoning(self.vocabulary.decode(prompt.ids), sample)
         return program_of(prompt.problem, sample, self.prompter.chat)
 
     def answer(self, prompt: Prompt, sample: str) -> str:
         """Returns a sample as an assistant would say it. Bare code becomes the whole program, in a fence."""
+        assert prompt.problem
         if not prompt.frame and (self.prompter.chat or not prompt.problem.asks_for_code):
             return with_opened_reasoning(self.vocabulary.decode(prompt.ids), sample).strip()
         return _FENCE + self.program(prompt, sample).strip("\n").rstrip() + "\n```"
@@ -151,6 +185,12 @@ class PromptBuilder:
             return tuple(self.prompter.encode(request, prefill, problem.earlier).tolist())
         except BadRecord as error:
             raise DataError(f"Problem {problem.name} cannot be posed, since {error}") from None
+
+    def _knows(self, token: int) -> bool:
+        return self.own_size is None or token < self.own_size
+
+    def _within(self, text: str) -> list[int]:
+        return self.vocabulary.encode([text], opening=[]).values.tolist()
 
     def _plain(self, text: str) -> tuple[int, ...]:
         return (*self.first, *self._encode(text))

@@ -1,11 +1,11 @@
-"""The evaluation's Prefect tasks, and the `Session` that they share: which measurements each model needs.
+"""The evaluation's Prefect tasks, and the `Evaluator` that they share: which measurements each model needs.
 
 A measurement goes by a name like `solve-mbpp`. Its folder is named after the digests of the model, the data and the
 grader, so only what is missing is measured.
 """
 
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 
 from prefect import get_run_logger
@@ -19,6 +19,7 @@ from tokenloom.storage.records import fingerprint, write_record
 from tokenloom.storage.runs import RunFolder
 from tokenloom.tasks.common.tasks import Artifacts, stage_task
 from tokenloom.tasks.data.problem_sets import read_sets
+from tokenloom.tasks.evaluate.infilling import BLOCK_LINES, InfillHeldOut, draw_gaps
 from tokenloom.tasks.evaluate.inputs import (
     block_of,
     edition_1_digest,
@@ -27,14 +28,17 @@ from tokenloom.tasks.evaluate.inputs import (
     inputs_of,
     sandbox_of,
 )
-from tokenloom.tasks.evaluate.measure import HeldOut, Infill, Measurement, ScoredModel, Solve
+from tokenloom.tasks.evaluate.measure import HeldOut, Infill, ScoredModel, Solve
 from tokenloom.tasks.evaluate.report import Caveats, describe_method, report_page, sample_warnings, samples_page
 from tokenloom.tasks.rewards.references import with_allowances
 from tokenloom.tasks.rewards.rewards import Rewards
 from tokenloom.tasks.train.cards import model_card
 
+Measurement = Solve | Infill | HeldOut | InfillHeldOut
+"""Its `label` names it in the report, and its `digest` covers the data that it reads."""
 
-class Session(ExitStack):
+
+class Evaluator(ExitStack):
     """One run of the evaluation. Leaving the `with` block ends every process that it started."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -61,7 +65,7 @@ class Session(ExitStack):
         """Runs a measurement unless its result is stored, and returns its scores."""
         measurement, folder = self._measurements[name], self.folder.result_folder(self._results(model)[name])
         if not folder.result():
-            if self._block.samples and not isinstance(measurement, HeldOut):
+            if self._block.samples and isinstance(measurement, Solve | Infill):
                 problems = with_allowances(self._rewards, measurement.problems, folder.store, self.folder.limits_key)
                 measurement = replace(measurement, problems=problems)
             earlier = {(each.task_id, each.sample, each.prompt): each for each in self._earlier_samples(model, name)}
@@ -74,6 +78,8 @@ class Session(ExitStack):
         """Returns the scores of what is measured so far."""
         held_out = self._measurements.get("held-out")
         method = describe_method(self._block, self._sets, held_out.texts if isinstance(held_out, HeldOut) else {})
+        gaps = [f"{len(m.gaps):,} {m.label}" for m in self._measurements.values() if isinstance(m, InfillHeldOut)]
+        method += f" Filled in greedily: {' and '.join(gaps)}." if gaps else ""
         return Evaluation(self._inputs, tuple(self._block.ks), method, tuple(map(self._scores, self.models)), GRADER)
 
     def finish(self) -> Evaluation:
@@ -92,6 +98,13 @@ class Session(ExitStack):
             texts, seq_len = held_out_texts(mixture_folder(recipe), self._block.held_out_bytes), recipe.mixture.seq_len
             if texts:
                 plan["held-out"] = HeldOut("held-out", fingerprint([texts, seq_len]), texts, seq_len)
+            sources = recipe.mixture.sources
+            code = [text for name, own in texts.items() if sources[name].kind != "text" for text in own]
+            count, has_fim = self._block.infill_lines * self._block.infills, any(s.fim_rate for s in sources.values())
+            for name, lines, wanted in (("lines", 1, count), ("blocks", BLOCK_LINES, count // 4)):
+                if wanted and (gaps := draw_gaps(code, wanted, lines, seq_len)):
+                    digest = fingerprint([list(map(astuple, gaps)), has_fim])
+                    plan[f"held-out-{name}"] = InfillHeldOut(f"held-out {name}", digest, gaps, lines, has_fim)
         for name, each in self._sets.items():
             digest = fingerprint({"problems": each.digest(), **grading_of(recipe)})
             plan[f"solve-{name}"] = Solve(name, digest, each.problems, self._block.ks)
@@ -136,7 +149,7 @@ class Session(ExitStack):
         elif scored.source.stage in VISION_STAGES:
             notes.append("Its decoder is scored alone, on text.")
         if len(folders) < len(self._measurements):
-            notes.append("Its tokenizer has no fill-in-the-middle tokens, so it has no infilling score.")
+            notes.append("Its tokenizer has no fill-in-the-middle tokens, so it fills in no solution's lines.")
         for name, folder in folders.items():
             if result := self.folder.result_folder(folder).result():
                 measurement = self._measurements[name]
@@ -149,16 +162,16 @@ class Session(ExitStack):
 
 
 @stage_task("{model}-{measurement}")
-def measure(session: Session, model: str, measurement: str) -> None:
-    for score in session.measure(model, measurement):
+def measure(evaluator: Evaluator, model: str, measurement: str) -> None:
+    for score in evaluator.measure(model, measurement):
         get_run_logger().info("%s, %s: %s.", model, score.name, score)
-    page = report_page(session.run, session.evaluation())
-    Artifacts(session.folder, f"{model}-{measurement}", is_partial=True).page("report", page)
+    page = report_page(evaluator.run, evaluator.evaluation())
+    Artifacts(evaluator.folder, f"{model}-{measurement}", is_partial=True).page("report", page)
 
 
 @stage_task("report")
-def report(session: Session) -> None:
-    evaluation, artifacts = session.finish(), Artifacts(session.folder, "its end")
-    artifacts.page("report", report_page(session.run, evaluation))
-    if samples := samples_page(session.folder, evaluation):
+def report(evaluator: Evaluator) -> None:
+    evaluation, artifacts = evaluator.finish(), Artifacts(evaluator.folder, "its end")
+    artifacts.page("report", report_page(evaluator.run, evaluation))
+    if samples := samples_page(evaluator.folder, evaluation):
         artifacts.page("samples", samples)

@@ -202,7 +202,7 @@ def pass_at(k: int, samples: int, passed: Sequence[int]) -> Rate:
     return _rate(chances_at(k, samples, passed), [1] * len(passed), len(passed) * samples / k)
 
 
-def pooled_rate(passed: Sequence[int], tries: Sequence[int]) -> Rate:
+def pooled_rate(passed: Sequence[float], tries: Sequence[int]) -> Rate:
     """Returns the share of all tries that passed, where each problem has a number of its own."""
     return _rate([part / whole for part, whole in zip(passed, tries, strict=True)], tries, sum(tries))
 

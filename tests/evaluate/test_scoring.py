@@ -40,9 +40,7 @@ def builder_of(split, chat=False, **settings):
         show_progress=False,
     )
     tokenizer.train_from_iterator(['def f(x):\n    """a"""\n    """\n    return y\n'] * 3, trainer)
-    return PromptBuilder(
-        Prompter(Vocabulary(tokenizer.to_str().encode()), chat), EvaluateBlock(**settings), (0,), False, True
-    )
+    return PromptBuilder(Prompter(Vocabulary(tokenizer.to_str().encode()), chat), EvaluateBlock(**settings), (0,))
 
 
 def gpt2():

@@ -14,8 +14,10 @@ from pretrained import LLAMA3, byte_level_tokenizer, llama2_tokenizer, published
 from support import build_mixture, cli, command, project, snapshot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
+from tokenloom.tasks.evaluate.prompts import PromptBuilder
 from tokenloom.tasks.export.gguf import export_gguf
 from tokenloom.tasks.mixture.tokenizer import SPLIT_PATTERN
 from tokenloom.tasks.model.sampler import DecoderSampler
@@ -114,6 +116,20 @@ def test_llama_cpps_infill_prompt_has_the_form_of_a_repository_in_pretraining(tm
     with llama_server(exported(run_folder(recipe, "pretrain"), tmp_path), "-b", 32) as ask:
         prompt = ask("/infill", input_prefix="y = ", input_suffix="\n", input_extra=context, n_predict=0)["prompt"]
     assert prompt.endswith("x = 1\n<|file_sep|>filename\n<|fim_prefix|>y = <|fim_suffix|>\n<|fim_middle|>")
+
+
+@pytest.mark.server
+def test_llama_cpps_infill_gets_the_prompt_that_evaluate_scores(tmp_path):
+    build_mixture(recipe := project(tmp_path, "mixture.seq_len=128", "pretrain.stop_after_tokens=1"))
+    list(train(pretrain_job(recipe)))
+    ours, deepseek = run_folder(recipe, "pretrain"), Pretrained(str(build(tmp_path / "model", "DeepSeek-Coder")))
+    for number, source in enumerate([ours, deepseek]):
+        (folder := tmp_path / str(number)).mkdir()
+        with llama_server(exported(source, folder), "-b", 64) as ask:
+            filled = ask("/infill", input_prefix="def f(x):\n    ", input_suffix="\nf(1)\n", n_predict=0)
+        builder = PromptBuilder.of(source, EvaluateBlock())
+        ids = builder.infill_ids("def f(x):\n    ", "\nf(1)\n", 100)
+        assert (filled["prompt"], filled["tokens_evaluated"]) == (builder.vocabulary.decode(ids), len(ids))
 
 
 def test_a_models_stop_ids_sampling_and_template_reach_the_file_and_its_modelfile(tmp_path):

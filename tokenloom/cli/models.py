@@ -26,6 +26,7 @@ def generate(
     overrides: Overrides = None,
     stage: Annotated[str | None, typer.Option(help="Use this stage's model.")] = None,
     image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image for a vision model.")] = None,
+    suffix: Annotated[str | None, typer.Option(help="The code after the cursor. The middle is printed.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
     seed: int = 0,
@@ -34,7 +35,7 @@ def generate(
     from tokenloom.tasks.evaluate.generate import generate_text
 
     loaded, stage = load_existing(recipe, overrides)[0], stage and stage_named(stage)
-    print(generate_text(loaded, prompt, stage, max_new_tokens, temperature, seed, image or ()))
+    print(generate_text(loaded, prompt, stage, max_new_tokens, temperature, seed, image or (), suffix))
 
 
 @command()
