@@ -155,7 +155,7 @@ def gradient(recipe: str, micro_rows: int) -> dict[str, float]:
 
 def weights(recipe: str, batches: int) -> dict[str, float]:
     """The real sampler and trainer in turn, on tiny batches. Nothing overlaps, so a background write counts whole."""
-    from tokenloom.storage.batches import Score
+    from tokenloom.storage.batches import TrajectoryScore
     from tokenloom.storage.store import Store
     from tokenloom.tasks.common.workers import WorkerInfo
     from tokenloom.tasks.rl.session import Session
@@ -186,7 +186,8 @@ def weights(recipe: str, batches: int) -> dict[str, float]:
     for batch in range(batches):
         session.rollout(batch)
         folder = session.batch(batch)
-        folder.write_scores([Score(each.group_id, each.sample, each.sample, "") for each in folder.trajectories()])
+        scores = [TrajectoryScore(each.group_id, each.sample, each.sample, "") for each in folder.trajectories()]
+        folder.write_scores(scores)
         trainer.train(batch)
         trainer._wait_for_checkpoint()
     return dict(found) | {"checkpoint": sum(each.size for each in session.folder.checkpoint(batches).files.values())}

@@ -17,6 +17,7 @@ from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.flows.runtime.states import Threads
 from tokenloom.storage.batches import ProblemCounts
 from tokenloom.tasks.rl import tasks
+from tokenloom.tasks.rl.problems import omissions
 from tokenloom.tasks.rl.report import Monitor
 from tokenloom.tasks.rl.screening import needs_screening
 from tokenloom.tasks.rl.session import Session
@@ -48,7 +49,7 @@ def log_counts(counts: ProblemCounts) -> None:
     log.info(
         "Of %(problems)d problems, %(training)d are trained on, and %(measured)d measure the pass rate.", vars(counts)
     )
-    for line in counts.omissions():
+    for line in omissions(counts):
         log.info("%s", line)
 
 

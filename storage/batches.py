@@ -1,4 +1,7 @@
-"""RL in the store: each batch's trajectories, scores, admission verdicts and update, and the problems left out."""
+"""RL in the store: each batch's trajectories, scores, admission verdicts and update, and what became of its problems.
+
+What screening leaves out, and the sandbox's limits that it measures, are stored so that verdicts repeat.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +9,6 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from tokenloom.storage import records
-from tokenloom.storage.allowances import Allowance
 from tokenloom.storage.arrays import IDS
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.stages import StageFolder
@@ -51,7 +53,7 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
-class Score:
+class TrajectoryScore:
     group_id: int
     sample: int
     reward: float
@@ -123,11 +125,11 @@ class BatchFolder:
     def trajectories(self) -> list[Trajectory]:
         return records.read_rows(self.run.store, self._key("trajectories.parquet"), Trajectory)
 
-    def write_scores(self, scores: Sequence[Score]) -> None:
+    def write_scores(self, scores: Sequence[TrajectoryScore]) -> None:
         records.write_rows(self.run.store, self._key("scores.parquet"), _SCORES, scores)
 
-    def scores(self) -> list[Score]:
-        return records.read_rows(self.run.store, self._key("scores.parquet"), Score)
+    def scores(self) -> list[TrajectoryScore]:
+        return records.read_rows(self.run.store, self._key("scores.parquet"), TrajectoryScore)
 
     def scored_groups(self) -> dict[int, list[Trajectory]]:
         rewards = {(score.group_id, score.sample): score.reward for score in self.scores()}
@@ -172,29 +174,21 @@ class ProblemCounts:
     unmatched: int = 0
     unsolved: int = 0
 
-    def omissions(self) -> list[str]:
-        """Returns a sentence on each kind of problem that was left out, and on what else was not used."""
-        causes = {
-            "by dataset.where": self.unmatched,
-            "as bad records": self.skipped,
-            "since they hold a problem of evaluate.sets": self.contaminated,
-            "since their own reference solution fails": self.failing_references,
-            "since `sample` did not solve them": self.unsolved,
-            "since a stub passes their tests": self.passing_stubs,
-            "since they hold a credential": self.secrets,
-            "of the held-out ones, since an earlier stage trained on them": self.seen_before,
-            "since with max_new_tokens they do not fit the model's context": self.overlong,
-        }
-        lines = [
-            f"{count:,} of {self.problems:,} problems were left out {why}." for why, count in causes.items() if count
-        ]
-        if lines:
-            lines.append("`tokenloom preview` names the first of each kind.")
-        if self.unchecked:
-            lines.append(f"Problems that were kept with no reference solution to check: {self.unchecked:,}.")
-        if self.unread:
-            lines.append(f"Fields that play no part in a prompt or a reward: {', '.join(self.unread)}.")
-        return lines
+
+@dataclass(frozen=True)
+class Allowance:
+    """What an answer to one problem may use. The defaults are the least, and `verdict` is the reference solution's."""
+
+    cpu_seconds: float = 5.0
+    memory_mb: int = 1024
+    verdict: str = "passed"
+
+
+@dataclass(frozen=True)
+class Allowances:
+    """The measured allowances, each under a digest of its problem and of the sandbox's settings."""
+
+    problems: dict[str, Allowance]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from tokenloom.configs.quotas import Phases, row_count
-from tokenloom.errors import MATERIALIZE, DamagedError, TokenloomError, damage_remedy, restart
+from tokenloom.errors import DamagedError, TokenloomError, damage_remedy
 from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.pieces import Dropped
 from tokenloom.storage.records import read_record, read_table, versioned, write_record, write_table
@@ -320,11 +320,11 @@ class MixtureFolder(StageFolder):
     def finished_manifest(self) -> Manifest:
         if manifest := self.manifest():
             return manifest
-        raise TokenloomError(f"{self.location} is not finished. To finish it,", MATERIALIZE)
+        raise TokenloomError(f"{self.location} is not finished. Materialize that mixture first.")
 
     def held_out(self, manifest: Manifest, source: str) -> Ragged:
         """Returns the ids of a source's held-out documents."""
-        with damage_remedy(f"Delete {self.store.location(self.marker)}, and", MATERIALIZE):
+        with damage_remedy(f"Delete {self.store.location(self.marker)}, and materialize that mixture again."):
             table = read_table(self.store, self.validation_key(source), manifest.sources[source].validation)
         return Ragged.from_arrow(table["input_ids"])
 
@@ -343,17 +343,10 @@ class MixtureFolder(StageFolder):
         return set(self.numbers("shards", pattern)) & set(self.numbers("receipts", pattern))
 
     def write_shard(self, number: int, rows: Rows) -> Shard:
-        """Stores a shard and then its receipt. A shard that was built before must hold the same tokens again."""
-        digest = rows.digest()
-        if (earlier := self.receipt(number)) and earlier.token_digest != digest:
-            raise DamagedError(
-                f"The shard came out with other tokens than {self.store.location(self.receipt_key(number))} records, "
-                "so it was not stored. To build the mixture anew,",
-                restart("mixture"),
-            )
+        """Stores a shard and then its receipt."""
         with self.store.staged() as path:
             rows.write(path)
-            count, tokens = len(rows.ids), rows.tokens()
+            count, tokens, digest = len(rows.ids), rows.tokens(), rows.digest()
             del rows  # the worker's next shard is built during this one's upload
             shard = Shard(number, count, tokens, digest, self.store.commit(path, self.shard_key(number)))
         write_record(self.store, self.receipt_key(number), shard)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenloom.errors import DamagedError, TokenloomError, damage_remedy, restart
+from tokenloom.errors import DamagedError, TokenloomError, damage_remedy
 from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, runs_of, to_arrow, to_numpy
 from tokenloom.storage.records import fingerprint, read_record, read_table, write_record, write_table
 from tokenloom.storage.retry import StoreError
@@ -162,9 +162,7 @@ class RunFolder(StageFolder):
                 self._drop_checkpoint(later)
             return step
         if damaged:
-            raise DamagedError(
-                f"{damaged[max(damaged)]} No earlier checkpoint is sound. Restore it, or", restart(self.stage)
-            )
+            raise DamagedError(f"{damaged[max(damaged)]} No earlier checkpoint is sound.")
         return 0
 
     def write_checkpoint(self, state: TrainState, files: Files, keep: int, keep_every: int | None = None) -> None:

@@ -55,7 +55,7 @@ class SampleFolder(StageFolder):
 
     def finished(self) -> Sampled:
         if not (sampled := self.sampled()):
-            raise RecipeError(f"{self.location} is not finished. Run `tokenloom sample RECIPE` first.")
+            raise RecipeError(f"{self.location} is not finished. Run the stage `sample` first.")
         return sampled
 
     def part(self, number: int) -> ResultFolder:

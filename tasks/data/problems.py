@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenloom.configs.blocks import ProblemsBlock
-from tokenloom.storage.allowances import Allowance
+from tokenloom.storage.batches import Allowance
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.data.conversations import Turn

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.errors import DamagedError
+from tokenloom.errors import DamagedError, restart
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 from tokenloom.storage.mixtures import Extents, MixtureFolder, Plan, Rows, Shard, Stream
 from tokenloom.storage.pieces import FRAME_TOKENS, read_tokens
@@ -28,7 +28,19 @@ class PieceRange(NamedTuple):
 
 
 def build_shard(folder: MixtureFolder, plan: Plan, number: int) -> Shard:
-    return folder.write_shard(number, _read_rows(folder, plan, number))
+    return folder.write_shard(number, _checked_rows(folder, plan, number))
+
+
+def _checked_rows(folder: MixtureFolder, plan: Plan, number: int) -> Rows:
+    """Returns a shard's rows. If it was built before, they must hold the same tokens again."""
+    rows = _read_rows(folder, plan, number)
+    if (earlier := folder.receipt(number)) and earlier.token_digest != rows.digest():
+        raise DamagedError(
+            f"The shard came out with other tokens than {folder.store.location(folder.receipt_key(number))} records, "
+            "so it was not stored. To build the mixture anew,",
+            restart("mixture"),
+        )
+    return rows
 
 
 def _read_rows(folder: MixtureFolder, plan: Plan, number: int) -> Rows:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tokenloom.storage.allowances import Allowance, Allowances
+from tokenloom.storage.batches import Allowance, Allowances
 from tokenloom.storage.records import fingerprint, read_record, write_record
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.problems import Problem

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 from tokenloom.configs.rl import RewardBlock, SandboxBlock
 from tokenloom.errors import RETRY, TokenloomError, TransientError, restart
-from tokenloom.storage.allowances import Allowance
+from tokenloom.storage.batches import Allowance
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.resources import cores
 from tokenloom.tasks.common.user_code import UserFunction

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tokenloom.storage.batches import Score
+from tokenloom.storage.batches import TrajectoryScore
 from tokenloom.tasks.common.rng import chance, permutation
 
 
@@ -35,7 +35,7 @@ class Curriculum:
         max_lag: int = 0,
         retire_after: int | None = None,
         unsolved_rate: float | None = None,
-        scores_of: Callable[[int], Sequence[Score]] = lambda batch: (),
+        scores_of: Callable[[int], Sequence[TrajectoryScore]] = lambda batch: (),
     ) -> None:
         self._problems, self._groups, self._seed, self._lag = problems, groups, seed, max_lag
         self._retire_after, self._unsolved_rate, self._scores_of = retire_after, unsolved_rate, scores_of

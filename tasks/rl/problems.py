@@ -112,3 +112,28 @@ def count_problems(tallies: Sequence[Tally], measured: int, screening: Screening
         skipped=dropped.total(),
         unchecked=screening.unchecked,
     )
+
+
+def omissions(counts: ProblemCounts) -> list[str]:
+    """Returns a sentence on each kind of problem that was left out, and on what else was not used."""
+    causes = {
+        "by dataset.where": counts.unmatched,
+        "as bad records": counts.skipped,
+        "since they hold a problem of evaluate.sets": counts.contaminated,
+        "since their own reference solution fails": counts.failing_references,
+        "since `sample` did not solve them": counts.unsolved,
+        "since a stub passes their tests": counts.passing_stubs,
+        "since they hold a credential": counts.secrets,
+        "of the held-out ones, since an earlier stage trained on them": counts.seen_before,
+        "since with max_new_tokens they do not fit the model's context": counts.overlong,
+    }
+    lines = [
+        f"{count:,} of {counts.problems:,} problems were left out {why}." for why, count in causes.items() if count
+    ]
+    if lines:
+        lines.append("`tokenloom preview` names the first of each kind.")
+    if counts.unchecked:
+        lines.append(f"Problems that were kept with no reference solution to check: {counts.unchecked:,}.")
+    if counts.unread:
+        lines.append(f"Fields that play no part in a prompt or a reward: {', '.join(counts.unread)}.")
+    return lines

@@ -11,8 +11,7 @@ from tokenloom.configs.evaluate import SampleBlock
 from tokenloom.configs.rl import RewardBlock, RlBlock, ScreenedBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import DataError, damage_remedy, error_context
-from tokenloom.storage.allowances import Allowance
-from tokenloom.storage.batches import LeftOut, Screening, read_screening, store_screening
+from tokenloom.storage.batches import Allowance, LeftOut, Screening, read_screening, store_screening
 from tokenloom.storage.mixtures import Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import run_folder

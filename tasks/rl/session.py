@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 
 from tokenloom.configs.rl import WorkerBlock
 from tokenloom.configs.schema import Recipe
-from tokenloom.storage.batches import BatchFolder, Score, Trajectory, Update, write_problem_counts
+from tokenloom.storage.batches import BatchFolder, Trajectory, TrajectoryScore, Update, write_problem_counts
 from tokenloom.storage.runs import Measurement
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.resources import cores
@@ -95,12 +95,12 @@ class Rollouts(ExitStack):
             for member, sample in enumerate(samples)
         ]
 
-    def grade(self, groups: Groups, trajectories: Sequence[Trajectory]) -> list[Score]:
+    def grade(self, groups: Groups, trajectories: Sequence[Trajectory]) -> list[TrajectoryScore]:
         prompts = {group: self.prompter.vocabulary.decode(each.prompt) for group, each in groups.items()}
         texts = [(each.group_id, with_opened_reasoning(prompts[each.group_id], each.text)) for each in trajectories]
         rewards = self._rewards.score([(groups[group].problem, text) for group, text in texts])
         return [
-            Score(each.group_id, each.sample, reward.value, reward.reason)
+            TrajectoryScore(each.group_id, each.sample, reward.value, reward.reason)
             for each, reward in zip(trajectories, rewards, strict=True)
         ]
 
@@ -251,7 +251,7 @@ class Probe:
     reasons: dict[str, int]
 
     @classmethod
-    def of(cls, trajectories: Sequence[Trajectory], scores: Sequence[Score]) -> "Probe":
+    def of(cls, trajectories: Sequence[Trajectory], scores: Sequence[TrajectoryScore]) -> "Probe":
         groups = defaultdict(list)
         for score in scores:
             groups[score.group_id].append(score)
@@ -296,7 +296,7 @@ class Probe:
 def probe(recipe: Recipe, most: int) -> Probe:
     """Samples and grades a seeded draw of the training problems with the starting model. Nothing is stored."""
     trajectories: list[Trajectory] = []
-    scores: list[Score] = []
+    scores: list[TrajectoryScore] = []
     with Rollouts(recipe, alone=True) as rollouts:
         chosen = permutation(len(rollouts.training), recipe.seed, "probe")[:most].tolist()
         with progress("probe", len(chosen), "problems") as bar:

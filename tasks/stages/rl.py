@@ -21,7 +21,7 @@ from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.flops import FORWARD
 from tokenloom.tasks.model.memory import Fit, Machine, Reinforcing, share_a_device
 from tokenloom.tasks.rewards.rewards import check_reward_function, check_sandbox
-from tokenloom.tasks.rl.problems import EncodedProblem, load_problems
+from tokenloom.tasks.rl.problems import EncodedProblem, load_problems, omissions
 from tokenloom.tasks.rl.screening import check_screening, needs_screening, screening_of
 from tokenloom.tasks.stages.base import Check, Example, Preview, StageInput
 from tokenloom.tasks.stages.machines import USUAL_PROMPT
@@ -45,7 +45,7 @@ class ProblemStage(DatasetStage):
 
     def omissions(self) -> Iterator[str]:
         counts = read_problem_counts(self.folder)
-        return (f"  {printable(line)}" for line in (counts.omissions() if counts else ()))
+        return (f"  {printable(line)}" for line in (omissions(counts) if counts else ()))
 
     def preview_of(self, prompter: Prompter, context: int, ids: Callable[[EncodedProblem], Sequence[int]]) -> Preview:
         problems = load_problems(self.block, prompter, context, self.recipe.seed, screening_of(self.recipe, self.name))

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenloom.errors import RETRY, RecipeError, TokenloomError, restart
+from tokenloom.errors import RETRY, RecipeError, TokenloomError, damage_remedy, restart
 from tokenloom.storage.runs import Measurement, Metrics, TrainState, drop_metrics_after
 from tokenloom.tasks.common.resources import cores
 from tokenloom.tasks.common.workers import WorkerInfo
@@ -220,7 +220,8 @@ class Trainer:
         )
 
     def _resume(self) -> int:
-        step = self._folder.newest_valid_step()
+        with damage_remedy("Restore it, or", restart(self._folder.stage)):
+            step = self._folder.newest_valid_step()
         drop_metrics_after(self._folder, step)
         return step
 

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from tokenloom.storage.batches import Score, Update
+from tokenloom.storage.batches import TrajectoryScore, Update
 from tokenloom.tasks.rl.curriculum import Curriculum
 from tokenloom.tasks.stages.rl import early_and_late, has_risen
 
@@ -21,7 +21,7 @@ class Run:
     def scores(self, batch):
         self.read.append(batch)
         return [
-            Score(group, number, reward, "passed" if reward == 1 else "wrong answer")
+            TrajectoryScore(group, number, reward, "passed" if reward == 1 else "wrong answer")
             for group, index in enumerate(self.posed[batch], 4 * batch)
             for number, reward in enumerate(self.rewards(self.problems[index], batch))
         ]

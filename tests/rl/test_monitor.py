@@ -1,7 +1,7 @@
 from markdown_it import MarkdownIt
 
 from tokenloom import Trajectory
-from tokenloom.storage.batches import Score
+from tokenloom.storage.batches import TrajectoryScore
 from tokenloom.tasks.rl.admission import Group, Member
 from tokenloom.tasks.rl.report import samples_page
 from tokenloom.tasks.rl.session import Probe, Span, Timeline
@@ -26,7 +26,8 @@ def test_idle_time_runs_from_the_first_batch_to_the_last_and_overlapping_work_co
 def test_a_probe_tells_easy_problems_and_cut_off_samples_from_fitting_ones():
     def warnings(rewards, finish="stop"):
         scores = [
-            Score(0, number, each, "passed" if each == 1 else "wrong answer") for number, each in enumerate(rewards)
+            TrajectoryScore(0, number, each, "passed" if each == 1 else "wrong answer")
+            for number, each in enumerate(rewards)
         ]
         return " ".join(Probe.of([Trajectory(0, 0, (), (), (), finish)] * len(scores), scores).warnings)
 

@@ -6,11 +6,11 @@ import pytest
 from support import project, write_jsonl
 
 from tokenloom import RecipeError
-from tokenloom.storage.allowances import Allowance
+from tokenloom.storage.batches import Allowance
 from tokenloom.storage.runs import run_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.data.problems import ProblemParser
-from tokenloom.tasks.rl.problems import count_problems, load_problems
+from tokenloom.tasks.rl.problems import count_problems, load_problems, omissions
 from tokenloom.tasks.rl.screening import freeze_screening, screening_of
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -75,7 +75,7 @@ def test_wrong_tests_tests_that_a_stub_passes_and_credentials_are_left_out_and_c
     assert [each.problem.name for each in problems.training] == ["sound", "numpy"]
     counts = count_problems(list(problems.tallies.values()), 0, screening)
     assert (counts.failing_references, counts.passing_stubs, counts.secrets, counts.skipped) == (1, 4, 3, 0)
-    assert "4 of 10 problems were left out since a stub passes their tests." in counts.omissions()
+    assert "4 of 10 problems were left out since a stub passes their tests." in omissions(counts)
     assert KEY not in f"{screening} {problems.tallies}"
 
 

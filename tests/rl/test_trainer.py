@@ -10,7 +10,7 @@ import torch
 from support import build_mixture, is_alive, project
 
 from tokenloom import TokenloomError, Trajectory
-from tokenloom.storage.batches import BatchFolder, Score
+from tokenloom.storage.batches import BatchFolder, TrajectoryScore
 from tokenloom.storage.records import read_table, write_table
 from tokenloom.tasks.common.workers import WorkerFailed, WorkerGroup, WorkerInfo
 from tokenloom.tasks.model.samples import Request, Sampling
@@ -119,7 +119,7 @@ def cut(member, tokens):
 def store_batch(job, batch, *groups):
     folder, members = BatchFolder.training(job.setup.folder, batch), [each for group in groups for each in group]
     folder.write_trajectories(members)
-    folder.write_scores([Score(each.group_id, each.sample, each.reward, "") for each in members])
+    folder.write_scores([TrajectoryScore(each.group_id, each.sample, each.reward, "") for each in members])
     return folder
 
 
