@@ -6,8 +6,8 @@ from prefect import flow, tags
 
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.tasks import TAG, Artifacts, flush_artifacts
-from tokenloom.tasks.evaluate.comparison import Comparison, common_start
-from tokenloom.tasks.evaluate.comparison_report import comparison_page, comparison_picture
+from tokenloom.tasks.reports.comparison import Comparison, common_start
+from tokenloom.tasks.reports.comparison_report import comparison_page, comparison_picture
 
 
 def publish_comparison(comparison: Comparison) -> str:

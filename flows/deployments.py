@@ -45,12 +45,13 @@ from tokenloom.flows.runtime.internals import parameter_schema_of
 from tokenloom.flows.runtime.pools import wait_for_end
 from tokenloom.flows.runtime.server import long_lived_api, named_api
 from tokenloom.flows.runtime.summary import SUMMARY_OF
+from tokenloom.flows.stages import flow_of
 from tokenloom.redaction import redacted
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.tasks import TAG
 from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.stages.checks import preflight
-from tokenloom.tasks.stages.registry import flow_of, stages_of
+from tokenloom.tasks.stages.registry import stages_of
 from tokenloom.tasks.stages.resolve import resolve
 
 _LOG_SECONDS = 10

@@ -16,9 +16,9 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.flows.runtime.states import Threads
 from tokenloom.storage.batches import ProblemCounts
+from tokenloom.tasks.reports.rl import Monitor
 from tokenloom.tasks.rl import tasks
 from tokenloom.tasks.rl.problems import omissions
-from tokenloom.tasks.rl.report import Monitor
 from tokenloom.tasks.rl.screening import needs_screening
 from tokenloom.tasks.rl.session import Session
 from tokenloom.tasks.stages.registry import stage_of

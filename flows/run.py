@@ -10,12 +10,13 @@ from tokenloom.flows.runtime.entry import deployed_run, log_warning, recipe_flow
 from tokenloom.flows.runtime.forms import cancelling_repeats, check_crashes, has_restarted, note_restart
 from tokenloom.flows.runtime.pools import run_deployed
 from tokenloom.flows.runtime.summary import publish_summary, run_artifacts
+from tokenloom.flows.stages import flow_of
 from tokenloom.tasks.common.tasks import message_of
 from tokenloom.tasks.common.text import escaped
 from tokenloom.tasks.stages.base import Stage
-from tokenloom.tasks.stages.checks import preflight
+from tokenloom.tasks.stages.checks import preflight, set_aside
 from tokenloom.tasks.stages.latest import check_nothing_later_is_new
-from tokenloom.tasks.stages.registry import flow_of, stage_of, stages_of
+from tokenloom.tasks.stages.registry import stages_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.prepare import check_conversations_fit
 
@@ -39,8 +40,7 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
             if deployed and not deployments:
                 preflight(recipe, recipe.stages, restart, warn=log_warning)
             if restart:
-                (stage := stage_of(resolve(recipe, restart), restart)).require()
-                log.info("Set aside: %s", ", ".join(stage.restart()) or "nothing")
+                log.info("Set aside: %s", ", ".join(set_aside(resolve(recipe, restart), restart)) or "nothing")
                 recipe = resolve(recipe)
                 if deployed:
                     note_restart(deployed)

@@ -7,14 +7,15 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.errors import ServerAway, TokenloomError
 from tokenloom.flows.runtime.forkserver import start_forkserver
 from tokenloom.flows.runtime.server import prefect_api, set_prefect_defaults
+from tokenloom.flows.stages import flow_of
 from tokenloom.redaction import redacted
 from tokenloom.storage.retry import is_s3_error, other_fault
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.text import printable
-from tokenloom.tasks.evaluate.comparison import Comparison
+from tokenloom.tasks.reports.comparison import Comparison
 from tokenloom.tasks.stages.base import Stage
-from tokenloom.tasks.stages.checks import check_repair, preflight
-from tokenloom.tasks.stages.registry import flow_of, stage_of
+from tokenloom.tasks.stages.checks import check_repair, preflight, set_aside
+from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.sweep import Variant, check_variants
 from tokenloom.tasks.train.slurm import placed_by_slurm
@@ -47,7 +48,7 @@ def _run(
 ) -> None:
     stages = [stage_of(recipe, name) for name in pending]
     with _server(stages, is_away), _flows(recipe, stages, rebuilds=bool(shards)):
-        for location in stage_of(recipe, restart).restart() if restart else ():
+        for location in set_aside(recipe, restart) if restart else ():
             console.print(f"Set aside: {location}")
         if shards:
             flow_of("mixture")(recipe, list(shards))
@@ -84,7 +85,7 @@ def sweep(variants: Sequence[Variant]) -> tuple[Comparison, dict[str, str]]:
                     failures[variant.name] = failed_stages[stage.folder.location] = failure
                     console.print(printable(f"{variant.name}: {failure}", keep="\n"))
                     break
-        comparison = Comparison.of([variant.run for variant in variants])
+        comparison = Comparison.of_sweep(variants)
         _publish(comparison)
     return comparison, failures
 

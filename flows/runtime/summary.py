@@ -12,9 +12,9 @@ from tokenloom.storage.runs import recipe_key
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.tasks import Artifacts
+from tokenloom.tasks.reports.summary import stored_recipe, summary_lines, summary_page
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import stages_of
-from tokenloom.tasks.stages.summary import stored_recipe, summary_lines, summary_page
 
 SUMMARY_OF = "Summary of"
 """Opens the log line that holds a summary."""

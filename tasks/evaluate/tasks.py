@@ -29,10 +29,11 @@ from tokenloom.tasks.evaluate.inputs import (
     sandbox_of,
 )
 from tokenloom.tasks.evaluate.measure import HeldOut, Infill, ScoredModel, Solve
-from tokenloom.tasks.evaluate.report import Caveats, describe_method, report_page, sample_warnings, samples_page
+from tokenloom.tasks.evaluate.notes import Caveats, describe_method, sample_warnings
+from tokenloom.tasks.reports.cards import model_card
+from tokenloom.tasks.reports.evaluation import report_page, samples_page
 from tokenloom.tasks.rewards.references import with_allowances
 from tokenloom.tasks.rewards.rewards import Rewards
-from tokenloom.tasks.train.cards import model_card
 
 Measurement = Solve | Infill | HeldOut | InfillHeldOut
 """Its `label` names it in the report, and its `digest` covers the data that it reads."""

@@ -36,10 +36,10 @@ from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sample, Sampler
 from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights, parse_weights, safetensors_parts
+from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.rl.admission import refusal
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
 from tokenloom.tasks.rl.publisher import WeightPublisher
-from tokenloom.tasks.train.cards import model_card
 from tokenloom.tasks.train.checkpoint import OPTIMIZER, HostCopy, load_model, load_state
 from tokenloom.tasks.train.config import RlJob
 from tokenloom.tasks.train.distributed import Ranks

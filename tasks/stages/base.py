@@ -8,7 +8,7 @@ The work itself is done by the stage's flow, within `Stage.attempt`. `registry.p
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -21,12 +21,12 @@ from tokenloom.configs.settings import changed_settings, kept_values, migrated, 
 from tokenloom.errors import ChangedError, DataError, NothingNew, Notice, RecipeError, restart
 from tokenloom.storage.arrays import Ids
 from tokenloom.storage.locks import lock
-from tokenloom.storage.runs import Tally, built_on
+from tokenloom.storage.runs import Tally
 from tokenloom.storage.stages import Binding, Input, StageFolder
 from tokenloom.tasks.common.user_code import UserFunction
 from tokenloom.tasks.model.flops import Workload
 from tokenloom.tasks.model.memory import Fit, Machine
-from tokenloom.tasks.stages.registry import REGISTRY, no_such_stage, stage_of, stages_of
+from tokenloom.tasks.stages.registry import REGISTRY
 
 
 @dataclass(frozen=True)
@@ -215,11 +215,6 @@ class Stage(ABC):
         """The name under which the stage is stored, and shown in Prefect."""
         return self.recipe.name
 
-    def require(self) -> None:
-        """Raises unless the recipe has this stage."""
-        if self.name not in self.recipe.stages:
-            raise no_such_stage(self.recipe, self.name)
-
     # What all stages share.
 
     @property
@@ -294,36 +289,6 @@ class Stage(ABC):
     def found_nothing_new(self) -> bool:
         """Whether its flow, having ended well, has stored nothing. It does that only on `NothingNew`."""
         return not (self.folder.binding() or self.is_done())
-
-    def dependants(self) -> list[str]:
-        """Returns the names of this stage and of those that build on it, directly or not."""
-        found = [self.name]
-        for other in stages_of(self.recipe):
-            if set(other.dependencies()) & set(found):
-                found.append(other.name)
-        return found
-
-    def restart(self) -> list[str]:
-        """Sets the stage and its dependants aside, the last first, and returns where they went."""
-        stages = [stage_of(self.recipe, name) for name in reversed(self.dependants())]
-        with ExitStack() as held:
-            for stage in stages:
-                held.enter_context(lock(stage.folder.store, stage.folder.folder))
-            self.check_restart()
-            return [location for stage in stages if (location := stage.folder.set_aside())]
-
-    def check_restart(self) -> None:
-        """Raises if another run builds on what a restart would set aside, unless it is done and will find the same."""
-        stages = [stage_of(self.recipe, name) for name in self.dependants()]
-        own = {stage.folder.folder for stage in stages}
-        others = [each for each in built_on(self.folder.store, own) if each.folder not in own]
-        if others and self.folder.binding() == self.binding() and not self.notices():
-            others = [each for each in others if not each.model()]
-        if names := ", ".join(f"{each.run}/{each.stage}" for each in others):
-            raise RecipeError(
-                f"Restarting {self.name} would take away what {names} builds on. Nothing was changed. Either "
-                f"{self.remedy_for_changes()}, or first delete {' and '.join(each.location for each in others)}."
-            )
 
     def status(self) -> StageStatus:
         status = StageStatus(self.name, "missing", self.progress(), self.folder.location, None, self.missing_shards())

@@ -1,17 +1,20 @@
-"""Checks of a whole recipe: `preflight` before any work starts, and `verify` of what is stored.
+"""What is done to a whole recipe: `preflight` before any work, `set_aside` for a restart, and `verify`.
 
 What is checked is up to each stage. See `Stage.preflight` and `Stage.verification`.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import MATERIALIZE, DamagedError, RecipeError
-from tokenloom.storage.runs import Checkpoint
+from tokenloom.storage.locks import lock
+from tokenloom.storage.runs import Checkpoint, built_on
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console, progress
+from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.mixture import MixtureStage
-from tokenloom.tasks.stages.registry import REGISTRY, stage_of
+from tokenloom.tasks.stages.registry import REGISTRY, dependants, required_stage, stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.start import start_of
 
@@ -32,7 +35,7 @@ def preflight(
     `restart` names a stage that is about to be set aside, and `shards` those of the mixture that are to be rebuilt.
     """
     for name in filter(None, [*names, restart]):
-        stage_of(recipe, name).require()
+        required_stage(recipe, name)
     recipe = resolve(recipe, restart)
     if shards:
         MixtureStage(recipe).check_shard_numbers(shards)
@@ -48,12 +51,36 @@ def preflight(
             for warning in stage_of(recipe, name).file_warnings():
                 warn(warning)
         if restart:
-            stage_of(recipe, restart).check_restart()
+            _check_restart(stage_of(recipe, restart))
     if pending:
         store.check_writable()
     if recipe.pretrain and pending and isinstance(start := start_of(recipe, "pretrain"), Checkpoint) and start.model():
         start.pin(recipe.name)  # now, since its run may go on while the mixture is built
     return pending
+
+
+def set_aside(recipe: Recipe, name: str) -> list[str]:
+    """Restarts a stage: moves it and its dependants out of the way, the last first, and returns where they went."""
+    stage = required_stage(recipe, name)
+    folders = [stage_of(recipe, each).folder for each in reversed(dependants(recipe, name))]
+    with ExitStack() as held:
+        for folder in folders:
+            held.enter_context(lock(folder.store, folder.folder))
+        _check_restart(stage)
+        return [location for folder in folders if (location := folder.set_aside())]
+
+
+def _check_restart(stage: Stage) -> None:
+    """Raises if another run builds on what a restart would set aside, unless it is done and will find the same."""
+    own = {stage_of(stage.recipe, name).folder.folder for name in dependants(stage.recipe, stage.name)}
+    others = [each for each in built_on(stage.folder.store, own) if each.folder not in own]
+    if others and stage.folder.binding() == stage.binding() and not stage.notices():
+        others = [each for each in others if not each.model()]
+    if names := ", ".join(f"{each.run}/{each.stage}" for each in others):
+        raise RecipeError(
+            f"Restarting {stage.name} would take away what {names} builds on. Nothing was changed. Either "
+            f"{stage.remedy_for_changes()}, or first delete {' and '.join(each.location for each in others)}."
+        )
 
 
 def check_repair(recipe: Recipe, shards: Sequence[int]) -> None:

@@ -36,11 +36,6 @@ class EvaluateStage(Stage):
     def folder(self) -> EvaluationFolder:
         return evaluation_folder(self.recipe)
 
-    def require(self) -> None:
-        if self.recipe.evaluate and not self.recipe.scored_models:
-            raise RecipeError("The recipe has no model to score. Add `pretrain`, `model.load` or `evaluate.models`.")
-        super().require()
-
     def is_done(self) -> bool:
         own = [stage_of(self.recipe, name) for name in self.recipe.scored_models if name in self.recipe.stages]
         return all(stage.is_done() for stage in own) and is_current(self.recipe)

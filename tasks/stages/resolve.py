@@ -9,7 +9,7 @@ from tokenloom.configs.settings import migrated, with_stored
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Store
 from tokenloom.tasks.stages.latest import follows_latest, with_latest
-from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.stages.registry import dependants, stage_of
 from tokenloom.tasks.train.start import StageModel
 
 
@@ -20,7 +20,7 @@ def resolve(recipe: Recipe, restart: str | None = None) -> Recipe:
     """
     with Store(recipe.store).explain_errors("read"):
         recipe = with_latest(recipe)
-        anew = stage_of(recipe, restart).dependants() if restart in recipe.stages else []
+        anew = dependants(recipe, restart) if restart in recipe.stages else []
         recipe = recipe.filled(restarting=tuple(anew))
         bindings = {name: None if name in anew else stage_of(recipe, name).folder.binding() for name in recipe.stages}
         for name, binding in bindings.items():

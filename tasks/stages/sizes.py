@@ -25,7 +25,7 @@ from tokenloom.tasks.model.config import PREPROCESSOR, ModelConfig
 from tokenloom.tasks.model.sources import Pretrained, PretrainedEncoder, weight_files
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
-from tokenloom.tasks.train.cards import lineage
+from tokenloom.tasks.train.lineage import lineage
 from tokenloom.tasks.train.start import (
     SavedModel,
     StageModel,

@@ -27,7 +27,6 @@ from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.store import Store
-from tokenloom.tasks.evaluate.runs import RunName
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
@@ -58,10 +57,9 @@ class Variant:
         return [stage_of(recipes[owner], name) for name, owner in self.owners.items()]
 
     @property
-    def run(self) -> RunName:
+    def last_owner(self) -> str:
         """The run that holds its last stage, and so leads to all of them."""
-        last = list(self.owners.values())[-1]
-        return RunName(self.recipe.store, last, self.recipe.mixture_name, tuple(self.owners))
+        return list(self.owners.values())[-1]
 
 
 def variants_of(recipe: str, grid: Sequence[str], overrides: Sequence[str] = ()) -> list[Variant]:

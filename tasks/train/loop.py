@@ -22,8 +22,8 @@ from tokenloom.tasks.common.workers import WorkerInfo
 from tokenloom.tasks.model.devices import choose_device, default_ranks, peak_tflops
 from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights
+from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.train.batch import Prefetcher
-from tokenloom.tasks.train.cards import model_card
 from tokenloom.tasks.train.checkpoint import CheckpointWriter, HostCopy, copy_to_host, load_model, load_state
 from tokenloom.tasks.train.config import Placement, TrainJob
 from tokenloom.tasks.train.distributed import Ranks

@@ -26,7 +26,7 @@ from tokenloom.tasks.data.mixing import tally_of
 from tokenloom.tasks.data.secrets import find_secret
 from tokenloom.tasks.data.texts import Text
 from tokenloom.tasks.data.tokenizer import Vocabulary, texts_of
-from tokenloom.tasks.train.cards import lineage, mixtures_of
+from tokenloom.tasks.train.lineage import lineage, mixtures_of
 from tokenloom.tasks.train.packing import SECRET, Chunk, ExampleConfig
 from tokenloom.tasks.train.start import start_of
 

@@ -27,7 +27,7 @@ from tokenloom.tasks.model.config import ModelConfig, VisionConfig, round_up
 from tokenloom.tasks.model.description import Description
 from tokenloom.tasks.model.sources import Pretrained, PretrainedEncoder, read_model_config, read_vision_config
 from tokenloom.tasks.train import defaults
-from tokenloom.tasks.train.cards import Ancestor, lineage, mixtures_of
+from tokenloom.tasks.train.lineage import Ancestor, lineage, mixtures_of
 from tokenloom.tasks.train.tokenizer_files import start_prompter
 
 _ROW_TOKENS = 4096  # unless a conversation needs more, since a model's context may be thirty times as long

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.runs import read_part, read_prepared
-from tokenloom.tasks.train.cards import Ancestor
+from tokenloom.tasks.train.lineage import Ancestor
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
 

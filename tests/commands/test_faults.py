@@ -17,7 +17,7 @@ from support import build_mixture, cli, command, exact_digest, kill_when, projec
 
 from tokenloom.storage.locks import LockedError
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.stages.checks import set_aside
 
 pytestmark = pytest.mark.usefixtures("api")
 
@@ -55,7 +55,7 @@ def test_a_kill_in_the_first_pass_loses_no_piece_and_keeps_no_lock(home, bucket,
         if not held.is_set():
             return False
         with pytest.raises(LockedError):
-            stage_of(recipe, "mixture").restart()
+            set_aside(recipe, "mixture")
         return True
 
     proxy.fault = hold_the_third_piece
@@ -66,7 +66,7 @@ def test_a_kill_in_the_first_pass_loses_no_piece_and_keeps_no_lock(home, bucket,
     cli(*arguments)
     assert set(uploads(proxy, r"\w+/piece\.json").values()) == {1}
     assert exact_digest(recipe) == unbroken
-    assert stage_of(recipe, "mixture").restart()
+    assert set_aside(recipe, "mixture")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

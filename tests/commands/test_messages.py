@@ -24,9 +24,9 @@ from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
 from tokenloom.tasks.common.text import counted, escaped
 from tokenloom.tasks.data.files import list_files
 from tokenloom.tasks.mixture import tasks
+from tokenloom.tasks.reports.summary import summary_page
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 from tokenloom.tasks.stages.resolve import resolve
-from tokenloom.tasks.stages.summary import summary_page
 
 
 def test_failed_skipped_and_finished_shards_are_told_apart(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from support import build_mixture, cli, project, snapshot
 
 from tokenloom import RecipeError
 from tokenloom.storage.runs import run_folder
-from tokenloom.tasks.stages.checks import preflight
+from tokenloom.tasks.stages.checks import preflight, set_aside
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.loop import train
@@ -44,10 +44,10 @@ def test_a_restart_is_refused_while_another_run_has_not_finished_with_what_it_wo
 def test_under_a_finished_run_a_stage_is_restarted_only_to_be_made_the_same(home):
     pretrain(second := other(home, "second", "pretrain.stop_after_tokens=400"))
     with pytest.raises(RecipeError, match="second/pretrain builds on"):
-        stage_of(resolve(project(home, "mixture.seed=1"), "mixture"), "mixture").restart()
+        set_aside(resolve(project(home, "mixture.seed=1"), "mixture"), "mixture")
     shutil.rmtree(home / "store/mixtures/tiny")
     build_mixture(project(home))  # bound to the files of this copy of the project
-    assert stage_of(resolve(project(home), "mixture"), "mixture").restart()
+    assert set_aside(resolve(project(home), "mixture"), "mixture")
     build_mixture(project(home))
     assert stage_of(second, "pretrain").status().state == "done"
 

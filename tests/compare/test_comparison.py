@@ -17,9 +17,9 @@ from tokenloom.storage.records import write_record
 from tokenloom.storage.runs import Measurement, Metrics, RunFolder, TrainState, run_folder, write_metrics
 from tokenloom.storage.stages import Binding, Input
 from tokenloom.storage.store import Store
-from tokenloom.tasks.evaluate.comparison import Comparison
-from tokenloom.tasks.evaluate.comparison_report import comparison_lines, comparison_page
-from tokenloom.tasks.evaluate.runs import RunName
+from tokenloom.tasks.reports.comparison import Comparison
+from tokenloom.tasks.reports.comparison_report import comparison_lines, comparison_page
+from tokenloom.tasks.reports.runs import RunName
 from tokenloom.tasks.stages.registry import stage_of
 
 BITS = "humaneval solutions bits per byte"

@@ -66,7 +66,7 @@ def test_a_removed_stage_and_the_sets_of_decontamination_reach_the_right_stages(
     without, _ = variants_of(recipe, ["sft=null,{}"])
     assert folders(without)[1:3] == ["tiny/pretrain", "tiny-sft-null/rl"]
     assert without.stages[2].recipe.start_of("rl") == ("tiny", "pretrain")
-    assert variants_of(recipe, ["rl=null"], ["evaluate=null"])[0].run.name == "tiny-rl-null"
+    assert variants_of(recipe, ["rl=null"], ["evaluate=null"])[0].last_owner == "tiny-rl-null"
     grid = ["evaluate.sets.tasks=null"]
     off = [f"{stage}.decontaminate=false" for stage in ("mixture", "sft", "rl")]
     assert variants_of(recipe, grid, off)[0].owners["rl"] == "tiny"

@@ -12,11 +12,11 @@ from support import project, write_jsonl
 from tokenloom import load_recipe
 from tokenloom.storage.evaluations import GRADER, evaluation_folder
 from tokenloom.storage.runs import run_folder
-from tokenloom.tasks.evaluate.comparison import Comparison
-from tokenloom.tasks.evaluate.runs import RunName
+from tokenloom.tasks.reports.cards import model_card
+from tokenloom.tasks.reports.comparison import Comparison
+from tokenloom.tasks.reports.runs import RunName
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
-from tokenloom.tasks.train.cards import model_card
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ from tokenloom.storage.evaluations import GradedSample, Result, evaluation_folde
 from tokenloom.storage.runs import TrainState, run_folder
 from tokenloom.storage.stages import Input
 from tokenloom.tasks.common.workers import WorkerFailed
-from tokenloom.tasks.evaluate.report import report_page, samples_page
+from tokenloom.tasks.reports.cards import model_card
+from tokenloom.tasks.reports.evaluation import report_page, samples_page
 from tokenloom.tasks.stages.checks import preflight, verify
-from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.train.cards import model_card
+from tokenloom.tasks.stages.registry import dependants, stage_of
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job
 
@@ -107,8 +107,8 @@ def test_other_settings_are_refused_until_a_restart(home):
     with pytest.raises(ChangedError, match=r"(?s)evaluate.samples: stored 3, now 4.*--restart evaluate"):
         evaluate(recipe := project(home, "evaluate.samples=4"))
     assert preflight(recipe, recipe.stages, restart="evaluate") == ["evaluate"]
-    assert stage_of(recipe, "mixture").dependants() == ["mixture", "pretrain", "evaluate"]
-    assert stage_of(project(home, "evaluate.models=other/sft"), "pretrain").dependants() == ["pretrain"]
+    assert dependants(recipe, "mixture") == ["mixture", "pretrain", "evaluate"]
+    assert dependants(project(home, "evaluate.models=other/sft"), "pretrain") == ["pretrain"]
 
 
 def test_another_runs_model_is_compared_and_its_card_left_alone(home):

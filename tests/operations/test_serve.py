@@ -25,9 +25,9 @@ from tokenloom.flows.mixture import repair as repair_flow
 from tokenloom.flows.runtime import automations
 from tokenloom.flows.runtime.automations import FLOW_NAMES
 from tokenloom.flows.runtime.forms import as_text
+from tokenloom.flows.stages import flow_of
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.shards import find_damage
-from tokenloom.tasks.stages.registry import flow_of
 
 ZONE = "Pacific/Kiritimati"
 SAVE_BLOCK = """

@@ -2,8 +2,8 @@ from markdown_it import MarkdownIt
 
 from tokenloom import Trajectory
 from tokenloom.storage.batches import TrajectoryScore
+from tokenloom.tasks.reports.rl import samples_page
 from tokenloom.tasks.rl.admission import Group, Member
-from tokenloom.tasks.rl.report import samples_page
 from tokenloom.tasks.rl.session import Probe, Span, Timeline
 
 HOSTILE = "```\n# Title\n<img src=x onerror=alert(1)>\n``````\n[link](https://example.com)\n~~~"

@@ -23,10 +23,10 @@ from tokenloom.tasks.model.samples import Sample
 from tokenloom.tasks.rl.screening import freeze_screening
 from tokenloom.tasks.sample.tasks import RejectionSampler
 from tokenloom.tasks.stages.checks import preflight, verify
-from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.stages.registry import dependants, stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.sweep import check_variants, variants_of
-from tokenloom.tasks.train.cards import lineage
+from tokenloom.tasks.train.lineage import lineage
 from tokenloom.tasks.train.trained import trained_texts
 
 RECIPE = """
@@ -130,7 +130,7 @@ def test_a_killed_stage_resumes_to_the_same_answers_and_a_student_with_another_t
     assert f"{len(solved)} of 18 problems solved" in output and "RL changed no weight" in output
     card = (home / "store/runs/student/rl/model/README.md").read_text().replace("\\", "")
     assert "| student/sample | from: tiny/sft" in card
-    assert stage_of(recipe, "sample").dependants() == ["sample", "sft", "rl"]
+    assert dependants(recipe, "sample") == ["sample", "sft", "rl"]
     assert preflight(recipe, recipe.stages) == [] and verify(recipe)[1] == []
     assert cli("doctor", "student.yaml")
 

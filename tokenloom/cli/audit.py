@@ -10,7 +10,7 @@ import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load
 from tokenloom.tasks.common.text import columns, printable, share_rows, size_text
-from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.stages.registry import required_stage
 
 if TYPE_CHECKING:
     from tokenloom.tasks.mixture.audit import SourceAudit
@@ -26,7 +26,7 @@ def audit(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fal
     from tokenloom.tasks.stages.mixture import MixtureStage
 
     loaded = load(recipe, overrides)
-    stage_of(loaded, "mixture").require()
+    required_stage(loaded, "mixture")
     found = MixtureStage(loaded).audit()
     if as_json:
         print(json.dumps(asdict(found), indent=2))

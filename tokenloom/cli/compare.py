@@ -16,8 +16,8 @@ from tokenloom.tasks.stages.registry import stages_of
 
 if TYPE_CHECKING:
     from tokenloom.configs.schema import Recipe
-    from tokenloom.tasks.evaluate.comparison import Comparison
-    from tokenloom.tasks.evaluate.runs import RunName
+    from tokenloom.tasks.reports.comparison import Comparison
+    from tokenloom.tasks.reports.runs import RunName
 
 app = typer.Typer()
 
@@ -38,8 +38,8 @@ def compare(
 ) -> None:
     """Show runs side by side: the settings that differ, the scores, and overlaid curves."""
     from tokenloom import pipeline
-    from tokenloom.tasks.evaluate.comparison import Comparison
-    from tokenloom.tasks.evaluate.runs import stored_runs
+    from tokenloom.tasks.reports.comparison import Comparison
+    from tokenloom.tasks.reports.runs import stored_runs
 
     loaded = [load(recipe, overrides) for recipe in recipes]
     stores = list(dict.fromkeys(each.store for each in loaded))
@@ -92,7 +92,7 @@ def sweep(
 
 
 def _show(comparison: "Comparison", curves: Sequence[str] | None, as_json: bool) -> None:
-    from tokenloom.tasks.evaluate.comparison_report import CURVES, comparison_data, comparison_lines, comparison_picture
+    from tokenloom.tasks.reports.comparison_report import CURVES, comparison_data, comparison_lines, comparison_picture
 
     if as_json:
         print(json.dumps(comparison_data(comparison, curves or CURVES), indent=2), flush=True)
@@ -106,7 +106,7 @@ def _show(comparison: "Comparison", curves: Sequence[str] | None, as_json: bool)
 
 def _run_of(recipe: "Recipe") -> "RunName":
     from tokenloom.storage.store import Store
-    from tokenloom.tasks.evaluate.runs import RunName
+    from tokenloom.tasks.reports.runs import RunName
 
     changed = []
     with Store(recipe.store).explain_errors("read"):

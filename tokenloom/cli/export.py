@@ -66,9 +66,9 @@ def _export_mixture(recipe: "Recipe", folder: str) -> None:
     from tokenloom.storage.mixtures import mixture_folder
     from tokenloom.tasks.export.megatron import export_megatron
     from tokenloom.tasks.export.output import local_path
-    from tokenloom.tasks.stages.registry import stage_of
+    from tokenloom.tasks.stages.registry import required_stage
 
-    stage_of(recipe, "mixture").require()
+    required_stage(recipe, "mixture")
     tokens = export_megatron(mixture_folder(recipe), path := local_path("--megatron", folder))
     total = sum(tokens.values())
     blend = [word for prefix, count in tokens.items() for word in (f"{count / total:g}", str(prefix))]

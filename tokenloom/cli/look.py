@@ -15,7 +15,7 @@ from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, as_typed, loa
 from tokenloom.cli.compute import DEFAULT_GPU, assumed_gpu, assumed_memory, compute_lines, memory_lines
 from tokenloom.errors import DamagedError, RecipeError
 from tokenloom.tasks.common.text import columns, printable
-from tokenloom.tasks.stages.registry import stage_of, stages_of
+from tokenloom.tasks.stages.registry import required_stage, stage_of, stages_of
 
 if TYPE_CHECKING:
     from tokenloom.storage.runs import Tally
@@ -115,8 +115,7 @@ def preview(
     as_json: AsJson = False,
 ) -> None:
     """Show a stage's first examples as the model gets them, with the supervised text marked, and sum up its set."""
-    chosen = stage_of(load(recipe, overrides), stage_named(stage))
-    chosen.require()
+    chosen = required_stage(load(recipe, overrides), stage_named(stage))
     found = chosen.preview()
     for warning in chosen.file_warnings():
         print(f"Warning: {warning}", file=sys.stderr)

@@ -125,7 +125,7 @@ def _explaining_stops(again: Callable[[], str]) -> Iterator[None]:
 
 
 def _print_summary(recipe: "Recipe", names: Sequence[str], arguments: str) -> None:
-    from tokenloom.tasks.stages.summary import summary_lines
+    from tokenloom.tasks.reports.summary import summary_lines
 
     print(*summary_lines([stage_of(recipe, name) for name in names], program(), arguments), sep="\n")
     print(f"Prefect UI:  {program()} ui")

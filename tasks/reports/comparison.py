@@ -20,7 +20,8 @@ from tokenloom.errors import RecipeError
 from tokenloom.storage.evaluations import Change
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.stages import Input
-from tokenloom.tasks.evaluate.runs import HELD_OUT_PASS_RATE, MIXTURE_SEED, Points, RunName, StoredRun
+from tokenloom.tasks.reports.runs import HELD_OUT_PASS_RATE, MIXTURE_SEED, Points, RunName, StoredRun
+from tokenloom.tasks.stages.sweep import Variant
 
 _MARKS = string.ascii_uppercase
 _POINTS = 200
@@ -113,6 +114,13 @@ class Comparison:
         runs = [StoredRun(each if are_migrated else replace(each, recipe=None)) for each in distinct]
         grouped = (run for members in _grouped(run for run in runs if run.settings) for run in members)
         return cls(tuple(grouped), tuple(run for run in runs if not run.settings))
+
+    @classmethod
+    def of_sweep(cls, variants: Iterable[Variant]) -> Self:
+        return cls.of(
+            RunName(each.recipe.store, each.last_owner, each.recipe.mixture_name, tuple(each.owners))
+            for each in variants
+        )
 
     def label(self, run: StoredRun) -> str:
         """Returns a run's name, after its store's if another run has the same."""

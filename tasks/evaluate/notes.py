@@ -1,4 +1,4 @@
-"""The evaluation in words: a report that compares the models, a page of their samples, and the caveats.
+"""What an evaluation stores in words beside its scores: its method, warnings about its samples, and caveats.
 
 A caveat says that a model was trained on the problems that it is scored on, or may have been.
 """
@@ -9,47 +9,20 @@ from functools import cached_property
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import DamagedError
-from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, Overlap, Result, evaluation_folder
+from tokenloom.storage.evaluations import Overlap, Result, evaluation_folder
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.runs import RunFolder
 from tokenloom.storage.stages import Binding
-from tokenloom.tasks.common.text import counted, escaped, fenced, table
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.decontaminate import Match, ProblemIndex, stored_problems
 from tokenloom.tasks.data.problem_sets import ProblemSet
 from tokenloom.tasks.evaluate.inputs import Source, block_of
 from tokenloom.tasks.evaluate.measure import NO_ROOM
-from tokenloom.tasks.train.cards import Ancestor, decontaminated_against, lineage, mixtures_of, samples_of
+from tokenloom.tasks.train.lineage import Ancestor, decontaminated_against, lineage, mixtures_of, samples_of
 from tokenloom.tasks.train.trained import trained_texts
 
 _UNKNOWN_START = "It goes back to a loaded model, whose training data may hold these problems."
-
-
-def report_page(run: str, evaluation: Evaluation) -> str:
-    tables = filter(None, [evaluation.rows(), evaluation.change_rows()])
-    parts = [f"# Evaluation of {escaped(run)}", *(table(header, rows) for header, *rows in tables)]
-    if caveats := evaluation.caveats():
-        parts.append("\n".join(f"- {escaped(line)}" for line in caveats))
-    parts.append(escaped(evaluation.method))
-    for model in evaluation.models:
-        lines = [*model.notes, *model.warnings, f"Its digest begins {model.digest[:12]}."]
-        parts += [f"## {escaped(model.name)}", "\n".join(f"- {escaped(line)}" for line in lines)]
-    return "\n\n".join(parts) + "\n"
-
-
-def samples_page(folder: EvaluationFolder, evaluation: Evaluation) -> str:
-    """Shows the first sample that passed and the first that failed, of each measurement."""
-    parts = []
-    for model in evaluation.models:
-        for measurement, name in model.results.items():
-            firsts = {each.passed: each for each in reversed(folder.result_folder(name).samples()) if each.ids}
-            for passed, sample in sorted(firsts.items(), reverse=True):
-                parts += [
-                    f"### {escaped(f'{model.name}, {measurement}')}: a sample that {'passed' if passed else 'failed'}",
-                    fenced(f"Problem {sample.task_id}\n\n{sample.prompt}"),
-                    fenced(f"[{sample.reason}]\n{sample.completion}"),
-                ]
-    return "\n\n".join(parts)
 
 
 def sample_warnings(name: str, result: Result) -> Iterator[str]:

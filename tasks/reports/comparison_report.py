@@ -14,7 +14,7 @@ import numpy as np
 
 from tokenloom.storage.evaluations import Score
 from tokenloom.tasks.common.text import columns, escaped, printable, table
-from tokenloom.tasks.evaluate.comparison import Comparison, Group, Spread
+from tokenloom.tasks.reports.comparison import Comparison, Group, Spread
 
 CURVES = ("loss", "reward", "held_out_loss/", "bits_per_byte/", "held_out_pass_rate")
 

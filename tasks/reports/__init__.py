@@ -1,0 +1,1 @@
+"""What is shown to people: the summary, the plan, previews, comparisons, model cards and curves."""
