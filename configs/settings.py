@@ -41,7 +41,7 @@ def migrated(recipe: Recipe, stage: str, stored: Settings, edition: int) -> Sett
     if stage == "evaluate":  # right answers failed under those defaults, so they are graded again under today's
         named = recipe.evaluate.sandbox.model_fields_set if recipe.evaluate and recipe.evaluate.sandbox else ()
         wrong = [(f"evaluate.sandbox.{name}", value) for name, value in _SANDBOX_1.items() if name not in named]
-        return {key: value for key, value in stored.items() if (key, value) not in wrong}
+        return {"evaluate.infill_lines": 0} | {key: value for key, value in stored.items() if (key, value) not in wrong}
     implied = {f"{key}.{name}": value for key, block in _blocks(recipe, stage) for name, value in _edition_1(block)}
     if any(key.startswith("mixture.decontaminate.") for key in stored):
         del implied["mixture.decontaminate"]
