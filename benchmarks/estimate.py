@@ -8,7 +8,7 @@ from harness import measure, scratch, verdict
 
 from tokenloom.tasks.common.workers import CHILD_TUNING
 from tokenloom.tasks.model.config import ModelConfig
-from tokenloom.tasks.model.memory import GIB, Decoding, Device, Training
+from tokenloom.tasks.model.memory import GIB, Device, SamplingMemory, TrainingMemory
 
 # A model, the rows at once, and whether activations are checkpointed. None stands for sampling.
 SHAPES = {
@@ -59,9 +59,9 @@ def main() -> None:
     device = Device("cpu", 0)
     for name, (config, rows, recomputes) in SHAPES.items():
         if recomputes is None:
-            estimate = Decoding("", config, config.context, rows).estimate(device, rows).bytes
+            estimate = SamplingMemory("", config, config.context, rows).estimate(device, rows).bytes
         else:
-            estimate = Training("", config, config.context, rows).estimate(device, rows, recomputes).bytes
+            estimate = TrainingMemory("", config, config.context, rows).estimate(device, rows, recomputes).bytes
         with scratch() as folder:
             peak = measure([sys.executable, Path(__file__).resolve(), "--child", name], folder, CHILD_TUNING).peaks[0]
         error = estimate / peak - 1

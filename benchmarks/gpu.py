@@ -32,7 +32,7 @@ from tokenloom.storage.arrays import Ragged
 from tokenloom.tasks.model.config import ModelConfig, round_up
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.devices import choose_device, describe, peak_tflops, sampling_precision, should_compile
-from tokenloom.tasks.model.memory import GIB, Decoding, Fit, Reinforcing
+from tokenloom.tasks.model.memory import GIB, MemoryEstimate, RlMemory, SamplingMemory
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.weights import safetensors_parts
@@ -98,7 +98,7 @@ def speed(config: ModelConfig, tokens_per_second: float, device: torch.device) -
     return {"tokens_per_second": tokens_per_second, "mfu": mfu}
 
 
-def memory(fit: Fit, device: torch.device) -> Results:
+def memory(fit: MemoryEstimate, device: torch.device) -> Results:
     """The estimate beside PyTorch's own peaks, which leave out CUDA's context."""
     found = {
         "estimated_gib": fit.bytes / GIB,
@@ -194,7 +194,7 @@ def sampling(config: ModelConfig, device: torch.device) -> Results:
     forget_peaks(device)
     seconds = timed(lambda number: drawn.append(rollout(sampler, config, groups, number)), device, 1, 1)
     logprobs = [value for group in drawn[-1] for each in group for value in each.logprobs]
-    fit = Decoding("", config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups).fit(describe(device, precision))
+    fit = SamplingMemory("", config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups).fit(describe(device, precision))
     found = {"at_once": str(fit), "tokens_per_second": len(logprobs) / seconds, "entropy": -np.mean(logprobs)}
     return found | memory(fit, device)
 
@@ -204,10 +204,10 @@ def rl(config: ModelConfig, device: torch.device) -> Results:
     precision, groups = sampling_precision("auto", device), 2 if REHEARSAL else 32
     described, work = (
         describe(device, precision),
-        Reinforcing(config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups, 2, False, True),
+        RlMemory(config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups, 2, False, True),
     )
     served, model = (model_of(config, device).place(device, precision) for _ in range(2))
-    sampler, fit = DecoderSampler(served, work=work.decoding(described), device=described), work.trainer(described)
+    sampler, fit = DecoderSampler(served, work=work.sampling(described), device=described), work.trainer(described)
     if should_compile(None, device):
         model.compile_layers()
     if fit.recomputes:
@@ -233,7 +233,7 @@ def rl(config: ModelConfig, device: torch.device) -> Results:
     return (
         found
         | {"trainer": str(fit), "ratio": metrics[0]["ratio"]}
-        | memory(work.decoding(described).fit(described), device)
+        | memory(work.sampling(described).fit(described), device)
     )
 
 

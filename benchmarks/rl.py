@@ -23,7 +23,7 @@ from huggingface_hub import constants
 
 from tokenloom import load_recipe, run
 from tokenloom.tasks.common.workers import CHILD_TUNING
-from tokenloom.tasks.rl.session import PHASES, Span, Timeline
+from tokenloom.tasks.rl.grpo import PHASES, Span, Timeline
 
 FIXED_SECONDS = {"rollout": 4, "score": 2, "train": 3}
 IDEAL_SECONDS = {3: 17, 5: 25}
@@ -158,7 +158,7 @@ def weights(recipe: str, batches: int) -> dict[str, float]:
     from tokenloom.storage.batches import TrajectoryScore
     from tokenloom.storage.store import Store
     from tokenloom.tasks.common.workers import WorkerInfo
-    from tokenloom.tasks.rl.session import Session
+    from tokenloom.tasks.rl.grpo import Grpo
     from tokenloom.tasks.rl.workers import SamplerRank, TrainerRank
 
     found = Counter[str]()
@@ -180,17 +180,17 @@ def weights(recipe: str, batches: int) -> dict[str, float]:
     clocked(TrainerRank, "_checkpoint", "copying a checkpoint")
     clocked(TrainerRank, "_write_checkpoint", "writing it")
     clocked(Store, "write_parts", "")
-    session = Session(load_recipe(recipe))
-    sampler, trainer = SamplerRank(session._job, WorkerInfo()), TrainerRank(session._job, WorkerInfo())
-    session._sampler.call_all = lambda _, *arguments: [sampler.sample(*arguments)]
+    grpo = Grpo(load_recipe(recipe))
+    sampler, trainer = SamplerRank(grpo._job, WorkerInfo()), TrainerRank(grpo._job, WorkerInfo())
+    grpo._sampler.call_all = lambda _, *arguments: [sampler.sample(*arguments)]
     for batch in range(batches):
-        session.rollout(batch)
-        folder = session.batch(batch)
+        grpo.rollout(batch)
+        folder = grpo.batch(batch)
         scores = [TrajectoryScore(each.group_id, each.sample, each.sample, "") for each in folder.trajectories()]
         folder.write_scores(scores)
         trainer.train(batch)
         trainer._wait_for_checkpoint()
-    return dict(found) | {"checkpoint": sum(each.size for each in session.folder.checkpoint(batches).files.values())}
+    return dict(found) | {"checkpoint": sum(each.size for each in grpo.folder.checkpoint(batches).files.values())}
 
 
 def time_weights(folder: Path, batch_seconds: float, batches: int = 20) -> None:

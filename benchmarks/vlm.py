@@ -104,7 +104,7 @@ def main() -> None:
             [turn], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
         ids, seen = shown(record, record["image"])
-        ours = model.logits(model(ids[None], torch.arange(len(ids))[None], seen=seen))
+        ours = model.logits(model(ids[None], torch.arange(len(ids))[None], image_embeds=seen))
         differences.append(float((ours - theirs(**inputs).logits).abs().max()))
     print(f"The largest difference from the logits of transformers: {max(differences):.1e}")
 

@@ -18,9 +18,9 @@ from tokenloom.flows.runtime.states import Threads
 from tokenloom.storage.batches import ProblemCounts
 from tokenloom.tasks.reports.rl import Monitor
 from tokenloom.tasks.rl import tasks
+from tokenloom.tasks.rl.grpo import Grpo
 from tokenloom.tasks.rl.problems import omissions
 from tokenloom.tasks.rl.screening import needs_screening
-from tokenloom.tasks.rl.session import Session
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train.tasks import print_log
 
@@ -31,17 +31,17 @@ def rl(recipe: Recipe) -> None:
     with stage_of(recipe, "rl").attempt():
         if needs_screening(recipe):
             tasks.screen.submit(recipe).result()
-        with Session(recipe, print_log) as session:
-            log_counts(session.counts)
-            batches, lag = session.block.batches, session.block.max_lag
-            tasks.measure.submit(session, 0).result()
-            if trained := session.folder.steps_taken():
-                tasks.replay.submit(session, trained).result()
-            with Monitor(session) as monitor:
-                run_batches(session, monitor)
-                for version in (*filter(session.is_measured, range(batches - lag, batches)), batches):
-                    monitor.add_measurement(tasks.measure.submit(session, version).result())
-            tasks.export.submit(session).result()
+        with Grpo(recipe, print_log) as grpo:
+            log_counts(grpo.counts)
+            batches, lag = grpo.block.batches, grpo.block.max_lag
+            tasks.measure.submit(grpo, 0).result()
+            if trained := grpo.folder.steps_taken():
+                tasks.replay.submit(grpo, trained).result()
+            with Monitor(grpo) as monitor:
+                run_batches(grpo, monitor)
+                for version in (*filter(grpo.is_measured, range(batches - lag, batches)), batches):
+                    monitor.add_measurement(tasks.measure.submit(grpo, version).result())
+            tasks.export.submit(grpo).result()
 
 
 def log_counts(counts: ProblemCounts) -> None:
@@ -53,22 +53,22 @@ def log_counts(counts: ProblemCounts) -> None:
         log.info("%s", line)
 
 
-def run_batches(session: Session, monitor: Monitor) -> None:
+def run_batches(grpo: Grpo, monitor: Monitor) -> None:
     """Submits the tasks whose results the store lacks, and waits for the batches in their order."""
-    first, batches, lag = session.folder.steps_taken(), session.block.batches, session.block.max_lag
+    first, batches, lag = grpo.folder.steps_taken(), grpo.block.batches, grpo.block.max_lag
     futures: dict[tuple[str, int], PrefectFuture[Any]] = {}
 
     def submit(task: Any, k: int, *after: tuple[str, int]) -> None:
         """Submits `task-k`. Of the tasks that it comes after, one that was never submitted is in the store already."""
-        futures[task.name, k] = task.submit(session, k, wait_for=[futures[each] for each in after if each in futures])
+        futures[task.name, k] = task.submit(grpo, k, wait_for=[futures[each] for each in after if each in futures])
 
     def submit_batch(k: int) -> None:
-        if not session.batch(k).has_trajectories():
+        if not grpo.batch(k).has_trajectories():
             turn = ("rollout", k - 1), ("train", k - lag - 1)
-            if session.is_measured(k - lag):  # while the sampler holds that version
+            if grpo.is_measured(k - lag):  # while the sampler holds that version
                 submit(tasks.measure, k - lag, *turn)
             submit(tasks.rollout, k, *turn, ("measure", k - lag))
-        if not session.batch(k).has_scores():
+        if not grpo.batch(k).has_scores():
             submit(tasks.score, k, ("rollout", k), ("score", k - 1))
         submit(tasks.train, k, ("score", k), ("train", k - 1))
 

@@ -10,7 +10,7 @@ from tokenloom.storage.runs import read_prepared, run_folder
 from tokenloom.tasks.stages.latest import check_anything_new
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train import tasks
-from tokenloom.tasks.train.config import Placement
+from tokenloom.tasks.train.config import Topology
 from tokenloom.tasks.train.launch import TrainerGroup
 from tokenloom.tasks.train.prepare import pretrain_job, settings_of, sft_job, wait_for_rows
 
@@ -57,5 +57,5 @@ def _ranks(recipe: Recipe, stage: str) -> Iterator[TrainerGroup]:
     block = getattr(recipe, stage)
     check_anything_new(recipe, stage)
     held = stage_of(recipe, stage).attempt() if block.leads else nullcontext()
-    with held, TrainerGroup(settings_of(Placement, block), tasks.show_log) as ranks:
+    with held, TrainerGroup(settings_of(Topology, block), tasks.show_log) as ranks:
         yield ranks

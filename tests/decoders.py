@@ -15,6 +15,8 @@ def decoder(**changes):
     return model
 
 
-def logits(model, ids, positions=None, bounds=None):
+def logits(model, ids, positions=None, cu_seqlens=None):
     with torch.no_grad():
-        return model.logits(model(torch.tensor([ids]), torch.tensor([positions or range(len(ids))]), bounds=bounds))[0]
+        return model.logits(
+            model(torch.tensor([ids]), torch.tensor([positions or range(len(ids))]), cu_seqlens=cu_seqlens)
+        )[0]

@@ -12,7 +12,7 @@ from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import summed_loss
 from tokenloom.tasks.model.devices import choose_device, describe, sampling_precision
-from tokenloom.tasks.model.memory import ENOUGH_SAMPLES, Decoding
+from tokenloom.tasks.model.memory import ENOUGH_SAMPLES, SamplingMemory
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Passage, Request, Sample, Sampling
 from tokenloom.tasks.model.sources import ModelSource
@@ -37,7 +37,7 @@ class Worker:
         self._ranks = Ranks(device, worker.rank, worker.world_size)
         dtype = sampling_precision(block.precision, device)
         self._model = read_decoder(source, config).place_for_sampling(device, dtype)
-        work = Decoding(stage, config, 1, 1, block.micro_rows)
+        work = SamplingMemory(stage, config, 1, 1, block.micro_rows)
         place = describe(device, dtype, block.memory_gb, worker.world_size)
         self._sampler = DecoderSampler(self._model, Vocabulary(tokenizer).decode, work=work, device=place)
 

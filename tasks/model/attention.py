@@ -1,6 +1,6 @@
 """Causal attention that stays inside documents.
 
-`plain_attention` takes a mask. `fast_attention` takes the documents' bounds, and runs a variable-length kernel.
+`plain_attention` takes a mask. `fast_attention` takes the documents' `cu_seqlens`, and runs a variable-length kernel.
 Queries are [B, T, H, D]. Keys and values are [B, S, K, D], where K divides H. N is B * T.
 """
 
@@ -24,23 +24,28 @@ def document_mask(positions: Tensor) -> Tensor:
     return ((columns <= columns[:, None]) & (columns >= (columns - positions)[:, :, None]))[:, None]
 
 
-def plain_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
-    """Attends to the keys that are `visible`, [B, 1, T, S]."""
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None) -> Tensor:
+    """Attends to the keys where `attn_mask`, [B, 1, T, S], is true."""
     group = query.size(2) // key.size(2)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     if query.size(1) == 1:  # the heads that share a key head act as its queries, so the cache is read only once
         grouped = query[:, 0].unflatten(1, (-1, group))
-        return F.scaled_dot_product_attention(grouped, key, value, visible).reshape_as(query)
+        return F.scaled_dot_product_attention(grouped, key, value, attn_mask).reshape_as(query)
     if group > 1:  # given a mask, a GPU has no fused kernel for shared heads
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    return F.scaled_dot_product_attention(query.transpose(1, 2), key, value, visible).transpose(1, 2)
+    return F.scaled_dot_product_attention(query.transpose(1, 2), key, value, attn_mask).transpose(1, 2)
 
 
-def fast_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, max_seqlen: int | None = None) -> Tensor:
-    """Attends within each document. `bounds` holds, as int32, where each starts among the N tokens, and then N."""
+def fast_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int | None = None
+) -> Tensor:
+    """Attends within each document. `cu_seqlens` holds, as int32, where each starts among the N tokens, and then N.
+
+    `max_seqlen` is a limit on their lengths, which saves work where they are far shorter than T.
+    """
     if query.is_cuda:
-        return _gpu_attention(query, key, value, bounds, max_seqlen)
-    return _cpu_attention(query, key, value, bounds)
+        return _gpu_attention(query, key, value, cu_seqlens, max_seqlen)
+    return _cpu_attention(query, key, value, cu_seqlens)
 
 
 def use_flash_attention_3(device: torch.device) -> None:
@@ -49,7 +54,9 @@ def use_flash_attention_3(device: torch.device) -> None:
         torch.nn.attention.activate_flash_attention_impl("FA3")
 
 
-def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int, int], dtype: torch.dtype) -> float:
+def fast_attention_error(
+    positions: Tensor, cu_seqlens: Tensor, like: tuple[int, int, int], dtype: torch.dtype
+) -> float:
     """Returns the largest relative difference from the plain attention in fp32, over the output and the gradients.
 
     `like` is H, K and D. The inputs are random, and the documents are those given.
@@ -62,7 +69,7 @@ def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int
     )
     results = []
     for attend, documents, kind in (
-        (fast_attention, bounds, dtype),
+        (fast_attention, cu_seqlens, dtype),
         (plain_attention, document_mask(positions), torch.float32),
     ):
         query, key, value = (each.to(kind, copy=True).requires_grad_() for each in inputs)
@@ -73,7 +80,9 @@ def fast_attention_error(positions: Tensor, bounds: Tensor, like: tuple[int, int
     return float(torch.stack(errors).max())
 
 
-def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, max_seqlen: int | None = None) -> Tensor:
+def _gpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, max_seqlen: int | None = None
+) -> Tensor:
     # It brings the compiler with it, which would cost every sampler a second.
     from torch.nn.attention.varlen import varlen_attn
 
@@ -82,7 +91,7 @@ def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, ma
         options["enable_gqa"] = True
     longest = min(query.size(1), max_seqlen or query.size(1))
     queries, keys, values = (each.flatten(0, 1) for each in (query, key, value))
-    output = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, **options)
+    output = varlen_attn(queries, keys, values, cu_seqlens, cu_seqlens, longest, longest, **options)
     return output.view_as(query)  # type: ignore[union-attr]
 
 
@@ -90,19 +99,19 @@ def _gpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, ma
 # loop is one node to the compiler, whatever the number of documents.
 
 
-def _cpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+def _cpu_attention(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor) -> Tensor:
     if (group := query.size(2) // key.size(2)) > 1:
         key, value = key.repeat_interleave(group, dim=2), value.repeat_interleave(group, dim=2)
-    return _each_document(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), bounds)[0].view_as(query)
+    return _each_document(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), cu_seqlens)[0].view_as(query)
 
 
-def _documents(bounds: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+def _documents(cu_seqlens: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
     """Returns each document's part of each tensor: [N, H, ...] is cut into views [1, H, length, ...]."""
-    lengths = [end - start for start, end in pairwise(bounds.tolist())]
+    lengths = [end - start for start, end in pairwise(cu_seqlens.tolist())]
     return list(zip(*(each.transpose(0, 1)[None].split(lengths, dim=2) for each in tensors), strict=True))
 
 
-def _empty_outputs(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_outputs(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
 
 
@@ -115,20 +124,26 @@ def _empty_gradients(grad_output: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, T
 
 
 @torch.library.custom_op("tokenloom::each_document", mutates_args=(), device_types="cpu")
-def _each_document(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    outputs = _empty_outputs(query, key, value, bounds)
-    for *inputs, output, logsumexp in _documents(bounds, query, key, value, *outputs):
+def _each_document(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
+    outputs = _empty_outputs(query, key, value, cu_seqlens)
+    for *inputs, output, logsumexp in _documents(cu_seqlens, query, key, value, *outputs):
         output[:], logsumexp[:] = cpu_attention(*inputs, is_causal=True)
     return outputs
 
 
 @torch.library.custom_op("tokenloom::each_document_backward", mutates_args=(), device_types="cpu")
 def _each_document_backward(
-    grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, logsumexp: Tensor, bounds: Tensor
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    cu_seqlens: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = _empty_gradients(grad_output)
     for *saved, grad_query, grad_key, grad_value in _documents(
-        bounds, grad_output.contiguous(), query, key, value, output, logsumexp, *gradients
+        cu_seqlens, grad_output.contiguous(), query, key, value, output, logsumexp, *gradients
     ):
         inputs = [each.float() for each in saved] if grad_query.size(2) < _FP32_BELOW_TOKENS else saved
         grad_query[:], grad_key[:], grad_value[:] = cpu_attention_backward(*inputs, 0.0, True)

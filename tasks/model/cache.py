@@ -46,7 +46,9 @@ class KVCache:
         self._inputs = torch.zeros(2, self.rows, 1, dtype=torch.long, device=model.device)
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
-    def start(self, prompts: Sequence[tuple[int, ...]], first_row: int = 0, seen: Tensor | None = None) -> Tensor:
+    def start(
+        self, prompts: Sequence[tuple[int, ...]], first_row: int = 0, image_embeds: Tensor | None = None
+    ) -> Tensor:
         """Prefills a row for each prompt, from `first_row` on, and returns the logits that follow them, [R, V]."""
         model = self._model
         if not first_row:
@@ -57,8 +59,8 @@ class KVCache:
             places = [(np.full(len(path), row), np.arange(len(path)), path) for row, path in tree.paths.items()]
             rows, at, nodes = torch.from_numpy(np.concatenate(places, axis=1)).to(model.device)
             store = partial(self._store_prompts, self._slots(first_row + rows, at), nodes)
-            ids, positions, visible = tree.inputs(model.device)
-            hidden = model(ids, positions, store, visible, seen)[0]
+            ids, positions, layout = tree.inputs(model.device)
+            hidden = model(ids, positions, store, image_embeds=image_embeds, **layout)[0]
             last[list(tree.paths)] = hidden[[int(path[-1]) for path in tree.paths.values()]]
         return model.logits(last)
 
@@ -109,8 +111,8 @@ class KVCache:
             keys, values = self._kv[layer, :, :rows, :, :tokens]
             return keys.transpose(1, 2), values.transpose(1, 2)
 
-        visible = torch.arange(tokens, device=ids.device) <= positions
-        return self._model(ids, positions, extend, visible[:, None, None])[:, 0]
+        attn_mask = torch.arange(tokens, device=ids.device) <= positions
+        return self._model(ids, positions, extend, attn_mask[:, None, None])[:, 0]
 
     def _replay(self, rows: int, tokens: int) -> Tensor:
         """Does what `_forward` does, as a CUDA graph that is captured on first use."""

@@ -19,13 +19,11 @@ from torch.utils.checkpoint import checkpoint
 
 from tokenloom.tasks.model.attention import document_mask, fast_attention, plain_attention
 from tokenloom.tasks.model.config import ModelConfig
-from tokenloom.tasks.model.devices import prefers_onednn
-from tokenloom.tasks.model.internals import keep_graphs_whole, onednn_linear
+from tokenloom.tasks.model.internals import keep_graphs_whole
+from tokenloom.tasks.model.linear import Linear, linear
 
 IGNORED = -100
 """The target of a token that is not supervised."""
-
-_ONEDNN_WEIGHTS = 100_000  # below this, its calls cost more than they save
 
 ChunkLoss = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
@@ -34,20 +32,21 @@ Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Layout(NamedTuple):
-    """Where the tokens stand: their RoPE rotations, [B, T, 1, D / 2], and their documents, as bounds or as a mask."""
+    """Where the tokens stand: their RoPE rotations, [B, T, 1, D / 2], and what `Decoder.forward` has them see."""
 
     cos: Tensor
     sin: Tensor
-    documents: Tensor
-    max_seqlen: int | None = None
+    attn_mask: Tensor | None
+    cu_seqlens: Tensor | None
+    max_seqlen: int | None
 
 
 class Decoder(nn.Module):
     """`version` counts the updates that RL has published to it. `precision` is that of its activations."""
 
     frequencies: Tensor
-    other_layers = 0
-    """How many of its layers would keep as many activations as what learns outside them."""
+    encoder_shape = (0, 0)
+    """The layers and the width of a vision encoder that learns, for the memory estimate."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -109,40 +108,39 @@ class Decoder(nn.Module):
         """Returns the weights under the names that Hugging Face's files have."""
         return {name if name.startswith("lm_head.") else f"model.{name}": each for name, each in weights.items()}
 
-    def layout(self, positions: Tensor, bounds: Tensor | None = None) -> Layout:
-        angles = positions[:, :, None, None] * self.frequencies
-        return Layout(angles.cos(), angles.sin(), document_mask(positions) if bounds is None else bounds)
-
     def forward(
         self,
         ids: Tensor,
         positions: Tensor,
         cache: Cache | None = None,
-        bounds: Tensor | None = None,
-        seen: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
         max_seqlen: int | None = None,
+        image_embeds: Tensor | None = None,
     ) -> Tensor:
         """Returns hidden states [B, T, W] for ids and positions [B, T].
 
-        A position counts from the start of the token's document, and a token attends no further back than that.
-        With the same documents' `bounds`, the fast attention is used. A mask may stand in their place.
-        `max_seqlen` is a limit on their lengths, where they are far shorter than T.
-        `seen` holds the image embeddings, [N, W], which the ids past the vocabulary stand for.
+        A position counts from the start of the token's document, and a token attends no further back than that, unless
+        `attn_mask` says otherwise. With those documents' `cu_seqlens`, the variable-length kernel is used.
+        The ids past the vocabulary stand for the rows of `image_embeds`, [N, W].
         """
-        layout = self.layout(positions, bounds)._replace(max_seqlen=max_seqlen)
-        if seen is None:
+        if attn_mask is None and cu_seqlens is None:
+            attn_mask = document_mask(positions)
+        angles = positions[:, :, None, None] * self.frequencies
+        layout = Layout(angles.cos(), angles.sin(), attn_mask, cu_seqlens, max_seqlen)
+        if image_embeds is None:
             x = self.embed_tokens(ids).to(self.precision)
         else:
             past = ids - self.config.vocab_size
             words = self.embed_tokens(ids.where(past < 0, 0)).to(self.precision)
-            x = words.where(past[..., None] < 0, F.embedding(past.clamp(min=0), seen))
+            x = words.where(past[..., None] < 0, F.embedding(past.clamp(min=0), image_embeds))
         for layer in self.layers:
             x = layer(x, layout, cache)
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns logits [..., V] in fp32, for hidden states [..., W]."""
-        return _project(hidden, self.head).float()
+        return linear(hidden, self.head).float()
 
 
 class Layer(nn.Module):
@@ -177,9 +175,9 @@ class Attention(nn.Module):
         query, key = _apply_rope(self.q_norm(query), layout), _apply_rope(self.k_norm(key), layout)
         if cache is not None:
             key, value = cache(self.layer, key, value)
-        if layout.documents.dtype == torch.bool:
-            return self.o_proj(plain_attention(query, key, value, layout.documents).flatten(2))
-        return self.o_proj(fast_attention(query, key, value, layout.documents, layout.max_seqlen).flatten(2))
+        if layout.cu_seqlens is None:
+            return self.o_proj(plain_attention(query, key, value, layout.attn_mask).flatten(2))
+        return self.o_proj(fast_attention(query, key, value, layout.cu_seqlens, layout.max_seqlen).flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -196,24 +194,6 @@ class FeedForward(nn.Module):
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return _project(x, self.weight, self.bias)
-
-
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not torch.compiler.is_compiling() and x.is_cpu and x.dtype == weight.dtype == torch.float32:
-        rows, is_sampling = x.shape[:-1].numel(), torch.is_inference_mode_enabled()
-        if rows > 1 and weight.numel() >= _ONEDNN_WEIGHTS and type(weight) is nn.Parameter and prefers_onednn():
-            if is_sampling:  # this form has no gradient, and spares two copies
-                return onednn_linear(x, weight, bias)
-            return F.linear(x.reshape(rows, -1).to_mkldnn(), weight, bias).to_dense().view(*x.shape[:-1], -1)
-        if is_sampling and rows <= 48:  # MKL is then up to twice as fast with the weights on the left
-            product = (weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
-            return product if bias is None else product + bias
-    return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def _apply_rope(x: Tensor, layout: Layout) -> Tensor:

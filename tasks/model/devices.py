@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sysconfig
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -134,18 +133,12 @@ def use_repeatable_kernels() -> None:
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    processor = _processor()
+    processor = cpu_info()
     # On an Intel processor without AMX, products in AVX512-BF16 ran at half the speed of those in fp32.
     return "amx_bf16" in processor or ("avx512_bf16" in processor and "GenuineIntel" not in processor)
 
 
-@cache
-def prefers_onednn() -> bool:
-    """Whether oneDNN multiplies in fp32 faster than PyTorch's usual MKL, which leaves AMD's AVX-512 unused."""
-    return torch.backends.mkldnn.is_available() and "AuthenticAMD" in _processor() and "avx512f" in _processor()
-
-
-def _processor() -> str:
+def cpu_info() -> str:
     return cpuinfo.read_text() if (cpuinfo := Path("/proc/cpuinfo")).exists() else ""
 
 

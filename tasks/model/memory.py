@@ -1,8 +1,8 @@
-"""How much of a device's memory training and sampling take, and so how much they do at once. Nothing here needs torch.
+"""Memory estimates for training and sampling, which decide how much they do at once. Nothing here needs torch.
 
-`Training` chooses the rows of a micro-batch and whether to checkpoint activations, and `Decoding` the rows of the KV
-cache. `Reinforcing` divides a device between the two. `plan`, the early checks and the workers all ask these, and go by
-a device's total memory: what is free varies from run to run, and the rows at once change the rounding.
+`TrainingMemory` chooses the rows of a micro-batch and whether to checkpoint activations, and `SamplingMemory` the rows
+of the KV cache. `RlMemory` divides a device between the two. `plan`, the early checks and the workers all ask these.
+They go by a device's total memory: what is free varies from run to run, and the rows at once change the rounding.
 
 The estimates count the tensors of eager PyTorch. A compiled layer keeps fewer.
 """
@@ -56,7 +56,7 @@ Machine = Callable[[str, int | None, str, float | None], tuple[Device, int]]
 
 
 @dataclass(frozen=True)
-class Fit:
+class MemoryEstimate:
     """`rows` of `tokens` each at once, and the bytes that this takes, by what they hold."""
 
     rows: int
@@ -79,7 +79,7 @@ def chunk_tokens(config: ModelConfig, kind: str) -> int:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingMemory:
     """A rank's share of a step, of up to `rows`. `micro_rows` and `recompute` are the recipe's, if it sets them."""
 
     stage: str
@@ -91,15 +91,15 @@ class Training:
     optimizer: str = "adamw"
     shards: int = 1
     """The ranks over which FSDP divides the weights, the gradients and the optimizer's state."""
-    other_parameters: int = 0
+    encoder_parameters: int = 0
     """Those of a vision encoder and its projector."""
     frozen_parameters: int = 0
-    other_layers: int = 0
-    """How many of the decoder's layers would keep as many activations as an encoder that learns."""
+    encoder_shape: tuple[int, int] = (0, 0)
+    """The layers and the width of a vision encoder that learns, and so keeps activations."""
     beside: Mapping[str, float] = field(default_factory=dict)
     """What else the device holds."""
 
-    def fit(self, device: Device, leave: float = 0) -> Fit:
+    def fit(self, device: Device, leave: float = 0) -> MemoryEstimate:
         """Returns the most rows that fit with `leave` bytes to spare. It recomputes only if one row needs that."""
         enough = max(1, _ENOUGH_TOKENS[device.kind] // self.seq_len)
         most = min(self.rows, self.micro_rows or enough)
@@ -113,16 +113,17 @@ class Training:
             raise _too_large(self.stage, least, device, self._remedies(device))
         return least
 
-    def estimate(self, device: Device, rows: int, recomputes: bool) -> Fit:
+    def estimate(self, device: Device, rows: int, recomputes: bool) -> MemoryEstimate:
         config, size, tokens = self.config, device.value_bytes, rows * self.seq_len
-        parameters, head = config.parameters + self.other_parameters, config.vocab_size * config.width
+        parameters, head = config.parameters + self.encoder_parameters, config.vocab_size * config.width
         trained, matrices = parameters - self.frozen_parameters, config.layers * config.layer_matrices
         uses_muon = self.optimizer == "muon" and trained >= matrices
         state = 8 * trained - 4 * matrices * uses_muon
 
         layer = tokens * _kept_by_layer(config, device, self.seq_len) + (size < 4) * size * config.layer_matrices
         kept = config.layers * tokens * config.width * size + layer if recomputes else config.layers * layer
-        activations = kept + (self.other_layers + 0.5) * layer + 16 * tokens * config.width
+        encoder_layers = math.ceil(math.prod(self.encoder_shape) / config.width)  # counted as the decoder's
+        activations = kept + (encoder_layers + 0.5) * layer + 16 * tokens * config.width
         logits = min(tokens, chunk_tokens(config, device.kind)) * config.vocab_size
         loss = (10 * head + 16 * logits) if self.stage == "rl" else (8 * head + 8 * logits)
         activations += _HOLES[device.kind] * (kept - recomputes * layer)
@@ -138,15 +139,15 @@ class Training:
             "a checkpoint's copy": 4 * parameters + state if device.kind == "cpu" else 0,
             "PyTorch": _RUNTIME[device.kind],
         }
-        return Fit(rows, self.seq_len, parts | dict(self.beside), recomputes)
+        return MemoryEstimate(rows, self.seq_len, parts | dict(self.beside), recomputes)
 
-    def _least(self, device: Device) -> Fit:
+    def _least(self, device: Device) -> MemoryEstimate:
         return self.estimate(device, min(self.rows, self.micro_rows or 1), self.recompute is not False)
 
     def _remedies(self, device: Device) -> Iterator[str]:
         """Yields only the changes after which the stage would fit."""
 
-        def helps(change: "Training") -> bool:
+        def helps(change: "TrainingMemory") -> bool:
             return change._least(device).bytes <= device.memory
 
         stage = self.stage
@@ -164,11 +165,6 @@ class Training:
             yield f"set {stage}.parallel to fsdp on {shards} such GPUs"
 
 
-def layers_like(config: ModelConfig, layers: int, width: int) -> int:
-    """Returns how many of the decoder's layers keep as many activations as an encoder of that shape."""
-    return math.ceil(layers * width / config.width)
-
-
 def _kept_by_layer(config: ModelConfig, device: Device, seq_len: int) -> int:
     """Returns the bytes that a layer keeps of one token for the backward pass. A norm keeps two tensors in fp32."""
     queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
@@ -178,7 +174,7 @@ def _kept_by_layer(config: ModelConfig, device: Device, seq_len: int) -> int:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class SamplingMemory:
     """Samples that end within `tokens`, their prompts included. `most` is the recipe's limit on those at once."""
 
     stage: str
@@ -188,7 +184,7 @@ class Decoding:
     most: int | None = None
     beside: Mapping[str, float] = field(default_factory=dict)
 
-    def fit(self, device: Device) -> Fit:
+    def fit(self, device: Device) -> MemoryEstimate:
         none, one = (self.estimate(device, rows) for rows in (0, 1))
         if one.bytes > device.memory:
             can_shorten = one.bytes - one.parts["KV cache"] < _USABLE * device.memory
@@ -196,7 +192,7 @@ class Decoding:
         fitting = int((_USABLE * device.memory - none.bytes) / (one.bytes - none.bytes))
         return self.estimate(device, max(1, min(fitting, self.samples, self.most or ENOUGH_SAMPLES[device.kind])))
 
-    def estimate(self, device: Device, rows: int) -> Fit:
+    def estimate(self, device: Device, rows: int) -> MemoryEstimate:
         config, size, tree = self.config, device.value_bytes, max(self.tokens, PASS_TOKENS[device.kind])
         parts = {
             "weights": size * config.parameters,
@@ -206,11 +202,11 @@ class Decoding:
             "prompts": tree * (_kept_by_layer(config, device, 0) + tree * (1 + size)),
             "PyTorch": _RUNTIME[device.kind],
         }
-        return Fit(rows, self.tokens, parts | dict(self.beside))
+        return MemoryEstimate(rows, self.tokens, parts | dict(self.beside))
 
 
 @dataclass(frozen=True)
-class Reinforcing:
+class RlMemory:
     """RL, on a batch of `samples` for each of the sampler's ranks. With `shares_device` both workers are on one."""
 
     config: ModelConfig
@@ -221,16 +217,16 @@ class Reinforcing:
     shares_device: bool
     recompute: bool | None = None
 
-    def trainer(self, device: Device) -> Fit:
-        parameters, least = self.config.parameters, self._decoding.estimate(device, 1).bytes
+    def trainer(self, device: Device) -> MemoryEstimate:
+        parameters, least = self.config.parameters, self._sampling.estimate(device, 1).bytes
         beside = {
             "the reference model": device.value_bytes * parameters * self.has_reference,
             "the sampler's versions": (self.max_lag + 1) * device.value_bytes * parameters * (device.kind == "cpu"),
             "the sampler": least * self.shares_device,
         }
         rows = math.ceil(_ENOUGH_RL_TOKENS[device.kind] / self.tokens)
-        training = Training("rl", self.config, self.tokens, rows, recompute=self.recompute, beside=beside)
-        wanted = min(self._decoding.fit(device).bytes, _SAMPLERS_SHARE * device.memory) if self.shares_device else 0
+        training = TrainingMemory("rl", self.config, self.tokens, rows, recompute=self.recompute, beside=beside)
+        wanted = min(self._sampling.fit(device).bytes, _SAMPLERS_SHARE * device.memory) if self.shares_device else 0
         try:
             fit = training.fit(device, leave=max(0, wanted - least))
         except TooLarge:
@@ -238,15 +234,15 @@ class Reinforcing:
             raise _too_large("rl", training._least(device), device, remedies) from None
         return replace(fit, parts={name: size for name, size in fit.parts.items() if name != "the sampler"})
 
-    def decoding(self, device: Device) -> Decoding:
+    def sampling(self, device: Device) -> SamplingMemory:
         """Returns the sampler's work, beside the trainer if they share the device."""
-        return replace(self._decoding, beside={"the trainer": self.trainer(device).bytes if self.shares_device else 0})
+        return replace(self._sampling, beside={"the trainer": self.trainer(device).bytes if self.shares_device else 0})
 
     @property
-    def _decoding(self) -> Decoding:
-        return Decoding("rl", self.config, self.tokens, self.samples)
+    def _sampling(self) -> SamplingMemory:
+        return SamplingMemory("rl", self.config, self.tokens, self.samples)
 
-    def _remedies(self, helps: Callable[["Reinforcing"], bool], device: Device) -> Iterator[str]:
+    def _remedies(self, helps: Callable[["RlMemory"], bool], device: Device) -> Iterator[str]:
         if self.recompute is False and helps(replace(self, recompute=None)):
             yield "remove rl.activation_checkpointing"
         if self.has_reference and helps(replace(self, has_reference=False)):
@@ -257,7 +253,7 @@ class Reinforcing:
             yield "lower rl.max_new_tokens"
 
 
-def _fits(fit: Callable[[], Fit]) -> bool:
+def _fits(fit: Callable[[], MemoryEstimate]) -> bool:
     try:
         fit()
     except TooLarge:
@@ -265,7 +261,7 @@ def _fits(fit: Callable[[], Fit]) -> bool:
     return True
 
 
-def _too_large(stage: str, least: Fit, device: Device, remedies: Iterator[str]) -> TooLarge:
+def _too_large(stage: str, least: MemoryEstimate, device: Device, remedies: Iterator[str]) -> TooLarge:
     largest = sorted(least.parts.items(), key=lambda part: -part[1])
     parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in largest if size >= 0.05 * GIB)
     advice = ", or ".join([*remedies, "use a smaller model or a device with more memory"])

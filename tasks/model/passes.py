@@ -1,4 +1,4 @@
-"""Lays sequences out for one forward pass: as a prefix `Tree` under a mask, or `Packed` end to end with their bounds.
+"""Lays sequences out for one forward pass: as a prefix `Tree` under a mask, or `Packed` end to end without one.
 
 A tree computes the tokens that sequences share only once. Packed sequences share nothing, but have one shape and need
 no mask, so they suit the compiler and a GPU's flash attention.
@@ -8,6 +8,7 @@ Shapes: N nodes, each a token.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,13 +31,13 @@ class Tree:
     ends: Indexes
     paths: dict[int, Indexes]
     """Each sequence's nodes, by the sequence's number."""
-    max_seqlen = None
 
-    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns ids and positions [1, N], and the mask [1, 1, N, N] that shows a node itself and its ancestors."""
+    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """Returns ids and positions [1, N], and an `attn_mask` that shows each node itself and its ancestors."""
         ids, positions, ends = (torch.from_numpy(each).to(device) for each in (self.ids, self.positions, self.ends))
         nodes = torch.arange(len(ids), device=device)
-        return ids[None], positions[None], ((nodes <= nodes[:, None]) & (nodes[:, None] < ends))[None, None]
+        attn_mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+        return ids[None], positions[None], {"attn_mask": attn_mask[None, None]}
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ class Packed:
     max_seqlen: int
     """No sequence is longer. Flash attention's work grows with it, and each value is compiled anew."""
 
-    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns ids and positions [1, N], and the sequences' bounds."""
+    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """Returns ids and positions [1, N], and the `cu_seqlens` and `max_seqlen`."""
         starts = np.append(np.flatnonzero(self.positions == 0), len(self.ids)).astype(np.int32)
-        ids, positions, bounds = (torch.from_numpy(each).to(device) for each in (self.ids, self.positions, starts))
-        mark_length_dynamic(bounds)
-        return ids[None], positions[None], bounds
+        ids, positions, cu_seqlens = (torch.from_numpy(each).to(device) for each in (self.ids, self.positions, starts))
+        mark_length_dynamic(cu_seqlens)
+        return ids[None], positions[None], {"cu_seqlens": cu_seqlens, "max_seqlen": self.max_seqlen}
 
 
 def trees_of(sequences: Sequence[tuple[int, ...]], tokens: int, most: int | None = None) -> Iterator[Tree]:

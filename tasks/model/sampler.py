@@ -23,7 +23,7 @@ from tokenloom.tasks.model.cache import TOKEN_STEP, KVCache, padded_rows
 from tokenloom.tasks.model.config import round_up
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.devices import describe
-from tokenloom.tasks.model.memory import Decoding, Device
+from tokenloom.tasks.model.memory import Device, SamplingMemory
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
 
 Decode = Callable[[Sequence[int]], str]
@@ -43,18 +43,20 @@ class DecoderSampler:
         model: Decoder,
         decode: Decode | None = None,
         fixed_shapes: bool | None = None,
-        work: Decoding | None = None,
+        work: SamplingMemory | None = None,
         device: Device | None = None,
     ) -> None:
         self._model, self._decode = model.place_for_sampling(model.device, model.precision), decode
         self._fixed = model.device.type == "cuda" if fixed_shapes is None else fixed_shapes
-        self._work = work or Decoding("sampling", model.config, 1, 1)
+        self._work = work or SamplingMemory("sampling", model.config, 1, 1)
         self._device = device or describe(model.device, model.precision)
         self._cache: KVCache | None = None
 
     @torch.inference_mode()
-    def sample(self, requests: Sequence[Request], sampling: Sampling, seen: Tensor | None = None) -> list[list[Sample]]:
-        """Returns each request's samples. `seen` holds the prompts' image embeddings, from `embed_images`."""
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, image_embeds: Tensor | None = None
+    ) -> list[list[Sample]]:
+        """Returns each request's samples. Prompts with images need the `image_embeds` of `embed_images`."""
         if not requests:
             return []
         steps = _STEPS_AT_ONCE if self._fixed else 1
@@ -62,7 +64,7 @@ class DecoderSampler:
         tokens = round_up(tokens, TOKEN_STEP) if self._fixed else tokens
         drafts = _Drafts(requests, sampling, _Stops(sampling, self._decode), steps)
         rows = self._rows_for(len(drafts.lengths), tokens)
-        batch = _Batch(self._cache_for(rows, tokens), drafts, rows, steps, seen)
+        batch = _Batch(self._cache_for(rows, tokens), drafts, rows, steps, image_embeds)
         while batch.refill():
             batch.advance(sampling)
         return drafts.finish(self._model.version)
@@ -152,8 +154,9 @@ class _Batch:
     The rows have no gaps. No more samples run than there are rows, so those that share one can always part.
     """
 
-    def __init__(self, kv_cache: KVCache, drafts: _Drafts, rows: int, steps: int, seen: Tensor | None) -> None:
-        self._cache, self._drafts, self._capacity, self._steps, self._seen = kv_cache, drafts, rows, steps, seen
+    def __init__(self, kv_cache: KVCache, drafts: _Drafts, rows: int, steps: int, image_embeds: Tensor | None) -> None:
+        self._cache, self._drafts, self._capacity, self._steps = kv_cache, drafts, rows, steps
+        self._image_embeds = image_embeds
         groups = np.split(np.arange(len(drafts.lengths)), np.flatnonzero(np.diff(drafts.request_of)) + 1)
         self._waiting = deque(group[first : first + rows] for group in groups for first in range(0, len(group), rows))
         self._running, self._row_of = np.zeros((2, 0), np.int64)
@@ -170,7 +173,7 @@ class _Batch:
             drafts, first_row, new = self._drafts, sum(map(len, self._logits)), np.concatenate(groups)
             groups = groups if self._steps == 1 else list(new[:, None])
             prompts = [drafts.requests[drafts.request_of[group[0]]].prompt for group in groups]
-            self._logits.append(self._cache.start(prompts, first_row, self._seen))
+            self._logits.append(self._cache.start(prompts, first_row, self._image_embeds))
             rows = first_row + np.repeat(np.arange(len(groups)), list(map(len, groups)))
             self._running, self._row_of = np.append(self._running, new), np.append(self._row_of, rows)
         return len(self._running) > 0

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import FEATURE_LAYER, ModelConfig, VisionConfig
-from tokenloom.tasks.model.decoder import Decoder, Linear
-from tokenloom.tasks.model.memory import layers_like
+from tokenloom.tasks.model.decoder import Decoder
+from tokenloom.tasks.model.linear import Linear
 from tokenloom.tasks.model.sources import WEIGHTS, ModelSource, read_model_config
 from tokenloom.tasks.model.weights import DECODER, decoder_of, read_weights, within
 
@@ -70,7 +70,7 @@ class VisionDecoder(Decoder):
         weights = list(self.vision_tower.requires_grad_(encoder).parameters())
         if encoder:
             config = self.vision_tower.config
-            self.other_layers = layers_like(self.config, config.num_hidden_layers, config.hidden_size)
+            self.encoder_shape = config.num_hidden_layers, config.hidden_size
             gradients = torch.autograd.grad(self._patches(self.blank).sum(), weights, allow_unused=True)
             for weight, gradient in zip(weights, gradients, strict=True):
                 weight.requires_grad_(gradient is not None)

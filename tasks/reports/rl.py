@@ -11,8 +11,8 @@ from tokenloom.storage.runs import Measurement, Metrics
 from tokenloom.tasks.common.metrics import MetricsLogger, Report, draw_curves, new_figure, png_of, series_of
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.text import fenced
-from tokenloom.tasks.rl.admission import Group, groups_behind
-from tokenloom.tasks.rl.session import PHASES, Session, Timeline
+from tokenloom.tasks.rl.admission import StoredGroup, groups_behind
+from tokenloom.tasks.rl.grpo import PHASES, Grpo, Timeline
 
 _TITLES = {
     "held_out_pass_rate": "Held-out pass rate",
@@ -33,19 +33,19 @@ _GROUPS_SHOWN = 3
 class Monitor(ExitStack):
     """Hands RL's results to the bar and the metrics logger. Step k has batch k's metrics, and version k's pass rate."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, grpo: Grpo) -> None:
         super().__init__()
-        self._session, trained = session, session.folder.steps_taken()
+        self._grpo, trained = grpo, grpo.folder.steps_taken()
         self._updates: dict[int, Update] = {}
         for batch in range(trained):
             with suppress(DamagedError):  # a gap in the curves is no reason to stop training
-                if update := session.batch(batch).update():
+                if update := grpo.batch(batch).update():
                     self._updates[batch] = update
         self._measured: set[int] = set()
         earlier = [_metrics_of(batch, update) for batch, update in self._updates.items()]
-        measurements = session.measurements()
-        logger = MetricsLogger(session.folder, earlier, self._report, "RL's report", session.block.wandb)
-        self._bar = self.enter_context(progress("rl", session.block.batches, "batches", trained))
+        measurements = grpo.measurements()
+        logger = MetricsLogger(grpo.folder, earlier, self._report, "RL's report", grpo.block.wandb)
+        self._bar = self.enter_context(progress("rl", grpo.block.batches, "batches", trained))
         self._logger = self.enter_context(logger)
         for measurement in measurements:
             self.add_measurement(measurement)
@@ -65,7 +65,7 @@ class Monitor(ExitStack):
     def _report(self, history: Sequence[Metrics]) -> Report | None:
         if not self._updates:
             return None
-        session, batch = self._session, max(self._updates)
+        grpo, batch = self._grpo, max(self._updates)
         newest = _metrics_of(batch, self._updates[batch]).values
         verdicts = Counter({"admitted": sum(update.admitted_groups for update in self._updates.values())})
         for update in self._updates.values():
@@ -81,7 +81,7 @@ class Monitor(ExitStack):
         }
         if measured := [each for each in history if "held_out_pass_rate" in each.values]:
             tables["pass-rate"] = [_pass_rate_row(each) for each in sorted(measured, key=lambda each: each.step)]
-        timeline = session.timeline.of_batches()
+        timeline = grpo.timeline.of_batches()
         if timeline.spans:
             pictures["timeline"] = plot_timeline(timeline)
             busy = {stage: timeline.busy(stage) for stage in PHASES}
@@ -89,7 +89,7 @@ class Monitor(ExitStack):
                 {"stage": stage, "busy seconds": round(each, 1), "idle seconds": round(timeline.seconds - each, 1)}
                 for stage, each in busy.items()
             ]
-        groups = groups_behind(session.batch(batch), session.prompter.vocabulary.decode)
+        groups = groups_behind(grpo.batch(batch), grpo.prompter.vocabulary.decode)
         return Report(f"version {batch + 1:,}", pictures, tables, {"samples": samples_page(groups)})
 
 
@@ -140,7 +140,7 @@ def plot_timeline(timeline: Timeline) -> bytes:
     return png_of(figure)
 
 
-def samples_page(groups: Sequence[Group]) -> str:
+def samples_page(groups: Sequence[StoredGroup]) -> str:
     """Returns Markdown with the best and the worst sample of a few groups, those with an advantage first."""
     parts = []
     for group in sorted(groups, key=lambda group: not any(each.advantage for each in group.members))[:_GROUPS_SHOWN]:

@@ -67,7 +67,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Group:
+class StoredGroup:
     group_id: int
     problem: str
     prompt: str
@@ -75,7 +75,7 @@ class Group:
     members: list[Member]
 
 
-def groups_behind(folder: BatchFolder, decode: Callable[[Sequence[int]], str]) -> list[Group]:
+def groups_behind(folder: BatchFolder, decode: Callable[[Sequence[int]], str]) -> list[StoredGroup]:
     """Reads back the groups of a batch that has been trained on, with their verdicts and advantages."""
     reasons = {(score.group_id, score.sample): score.reason for score in folder.scores()}
     refusals, groups = folder.refusals(), []
@@ -85,5 +85,5 @@ def groups_behind(folder: BatchFolder, decode: Callable[[Sequence[int]], str]) -
             Member(each, reasons.get((number, each.sample)), weight)
             for each, weight in zip(group, weights, strict=True)
         ]
-        groups.append(Group(number, group[0].problem, decode(group[0].prompt_ids), refusals[number], members))
+        groups.append(StoredGroup(number, group[0].problem, decode(group[0].prompt_ids), refusals[number], members))
     return groups

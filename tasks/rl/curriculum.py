@@ -16,7 +16,7 @@ from tokenloom.tasks.common.rng import chance, permutation
 
 
 @dataclass(frozen=True)
-class Posed:
+class BatchProblems:
     """A batch's problems, as indexes, and how many problems were retired or unsolved when it was chosen."""
 
     indexes: list[int]
@@ -41,14 +41,14 @@ class Curriculum:
         self._retire_after, self._unsolved_rate, self._scores_of = retire_after, unsolved_rate, scores_of
         self._order = lru_cache(maxsize=1)(lambda epoch: permutation(len(problems), seed, "problems", epoch))
         self._distinct, self._place = len(set(problems)), 0
-        self._batches: list[Posed] = []
+        self._batches: list[BatchProblems] = []
         self._solved_in_a_row: Counter[Hashable] = Counter()
         self._retired: set[Hashable] = set()
         self._unsolved: set[Hashable] = set()
         self._promising: set[Hashable] = set()
         self._lock = threading.Lock()
 
-    def batch(self, batch: int) -> Posed:
+    def batch(self, batch: int) -> BatchProblems:
         with self._lock:
             while len(self._batches) <= batch:
                 known = len(self._batches) - self._lag - 1
@@ -71,7 +71,7 @@ class Curriculum:
             elif problem not in self._promising:
                 self._unsolved.add(problem)
 
-    def _choose(self) -> Posed:
+    def _choose(self) -> BatchProblems:
         if len(self._retired) == self._distinct:  # they all come back, and `rl.patience` says when to give up
             self._retired.clear()
             self._solved_in_a_row.clear()
@@ -83,4 +83,4 @@ class Curriculum:
             if problem not in self._retired and chance(self._seed, "unsolved", self._place) < rate:
                 indexes.append(index)
             self._place += 1
-        return Posed(indexes, len(self._retired), len(self._unsolved))
+        return BatchProblems(indexes, len(self._retired), len(self._unsolved))

@@ -125,8 +125,7 @@ class Learner:
         arrays = (distinct, row_of, *(np.concatenate(parts)[order] for parts in columns))
         wanted, rows, targets, behaviour, advantage = (torch.from_numpy(each).to(self.ranks.device) for each in arrays)
 
-        ids, positions, documents = one.inputs(self.ranks.device)
-        layout = {"bounds": documents, "max_seqlen": one.max_seqlen}
+        ids, positions, layout = one.inputs(self.ranks.device)
         with torch.no_grad():
             before = self.reference(ids, positions, **layout)[0, wanted] if self.reference else None
         hidden = self.model(ids, positions, **layout)[0].index_select(0, wanted)

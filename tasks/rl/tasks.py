@@ -1,4 +1,4 @@
-"""RL's Prefect tasks. Each names one piece of a `Session`'s work, and retries it."""
+"""RL's Prefect tasks. Each names one piece of `Grpo`'s work, and retries it."""
 
 import logging
 
@@ -10,8 +10,8 @@ from tokenloom.storage.runs import Measurement
 from tokenloom.tasks.common.tasks import stage_task
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.common.workers import Log
+from tokenloom.tasks.rl.grpo import Grpo
 from tokenloom.tasks.rl.screening import freeze_screening
-from tokenloom.tasks.rl.session import Session
 from tokenloom.tasks.train.tasks import show_log
 
 
@@ -22,25 +22,25 @@ def screen(recipe: Recipe, stage: str = "rl") -> None:
 
 
 @stage_task("replay")
-def replay(session: Session, version: int) -> None:
-    session.replay(version)
+def replay(grpo: Grpo, version: int) -> None:
+    grpo.replay(version)
 
 
 @stage_task("rollout-{batch}")
-def rollout(session: Session, batch: int) -> None:
-    posed = session.rollout(batch)
-    if posed.retired or posed.unsolved:
-        get_run_logger().info("Problems retired: %d. Never solved: %d.", posed.retired, posed.unsolved)
+def rollout(grpo: Grpo, batch: int) -> None:
+    chosen = grpo.rollout(batch)
+    if chosen.retired or chosen.unsolved:
+        get_run_logger().info("Problems retired: %d. Never solved: %d.", chosen.retired, chosen.unsolved)
 
 
 @stage_task("score-{batch}")
-def score(session: Session, batch: int) -> None:
-    session.score(batch)
+def score(grpo: Grpo, batch: int) -> None:
+    grpo.score(batch)
 
 
 @stage_task("train-{batch}")
-def train(session: Session, batch: int) -> Update:
-    update = session.train(batch)
+def train(grpo: Grpo, batch: int) -> Update:
+    update = grpo.train(batch)
     get_run_logger().info(
         "Made version %d. Mean reward: %.3f. Groups admitted: %d.", batch + 1, update.reward, update.admitted_groups
     )
@@ -48,8 +48,8 @@ def train(session: Session, batch: int) -> Update:
 
 
 @stage_task("held-out-{version}")
-def measure(session: Session, version: int) -> Measurement | None:
-    found = session.measure(version)
+def measure(grpo: Grpo, version: int) -> Measurement | None:
+    found = grpo.measure(version)
     if not found:
         return None
     problems = counted(found.problems, "held-out problems")
@@ -61,5 +61,5 @@ def measure(session: Session, version: int) -> Measurement | None:
 
 
 @stage_task("export")
-def export(session: Session) -> None:
-    session.export()
+def export(grpo: Grpo) -> None:
+    grpo.export()

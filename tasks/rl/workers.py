@@ -31,17 +31,17 @@ from tokenloom.tasks.model.devices import (
     should_compile,
     use_repeatable_kernels,
 )
-from tokenloom.tasks.model.memory import PASS_TOKENS, Device, Reinforcing, share_a_device
+from tokenloom.tasks.model.memory import PASS_TOKENS, Device, RlMemory, share_a_device
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sample, Sampler
 from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights, parse_weights, safetensors_parts
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.rl.admission import refusal
+from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
 from tokenloom.tasks.rl.publisher import WeightPublisher
 from tokenloom.tasks.train.checkpoint import OPTIMIZER, HostCopy, load_model, load_state
-from tokenloom.tasks.train.config import RlJob
 from tokenloom.tasks.train.distributed import Ranks
 from tokenloom.tasks.train.optim import Optimizers
 
@@ -54,7 +54,7 @@ class SamplerRank:
     def __init__(self, job: RlJob, worker: WorkerInfo) -> None:
         device, precision, described = _device(job, worker)
         self._job, self._ranks = job, Ranks(device, worker.rank, worker.world_size)
-        work, decode = _work_of(job).decoding(described), Vocabulary(job.setup.files["tokenizer.json"]).decode
+        work, decode = _work_of(job).sampling(described), Vocabulary(job.setup.files["tokenizer.json"]).decode
         work.fit(described)  # refuses now what would not fit
         model = load_model(job.setup, 0).place_for_sampling(device, precision)
         self._sampler: Sampler = DecoderSampler(model, decode, work=work, device=described)
@@ -238,9 +238,9 @@ def _device(job: RlJob, worker: WorkerInfo) -> tuple[torch.device, torch.dtype, 
     return device, precision, describe(device, precision, compute.memory_gb, ranks)
 
 
-def _work_of(job: RlJob) -> Reinforcing:
+def _work_of(job: RlJob) -> RlMemory:
     names, ranks = (job.sampler.device, job.trainer.device), (job.sampler.ranks or 1, job.trainer.ranks or 1)
-    return Reinforcing(
+    return RlMemory(
         job.setup.model_config,
         job.longest,
         math.ceil(job.groups / ranks[0]) * job.group_size,

@@ -25,7 +25,7 @@ from tokenloom.storage.runs import Tally
 from tokenloom.storage.stages import Binding, Input, StageFolder
 from tokenloom.tasks.common.user_code import UserFunction
 from tokenloom.tasks.model.flops import Workload
-from tokenloom.tasks.model.memory import Fit, Machine
+from tokenloom.tasks.model.memory import Machine, MemoryEstimate
 from tokenloom.tasks.stages.registry import REGISTRY
 
 
@@ -177,7 +177,7 @@ class Stage(ABC):
         """Returns the stage's line in the plan's table of compute, if it trains a model."""
         return None
 
-    def fits(self, machine: Machine) -> Iterable[tuple[str, Fit]]:
+    def fits(self, machine: Machine) -> Iterable[tuple[str, MemoryEstimate]]:
         """Returns, by label, how much each of the stage's workers does at once. Raises `TooLarge`, or `Unknown`."""
         return ()
 

@@ -16,7 +16,7 @@ from tokenloom.tasks.common.text import columns, counted
 from tokenloom.tasks.data.problem_sets import read_sets, reader_of
 from tokenloom.tasks.evaluate.inputs import block_of, is_current, sandbox_of, source_of
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
-from tokenloom.tasks.model.memory import Decoding, Fit, Machine
+from tokenloom.tasks.model.memory import Machine, MemoryEstimate, SamplingMemory
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.rewards.rewards import check_sandbox
 from tokenloom.tasks.stages.base import Check, Preview, Stage
@@ -86,7 +86,7 @@ class EvaluateStage(Stage):
         sets = self.block.sets.items()
         return [f"evaluate.sets.{name}: {each}" for name, block in sets for each in reader_of(block).left_out()]
 
-    def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
+    def fits(self, machine: Machine) -> Iterator[tuple[str, MemoryEstimate]]:
         yield self.name, sampling_fit(self.recipe, self.name, self.recipe.scored_models, machine)
 
     def verification(self, arguments: str) -> Iterator[Check]:
@@ -129,7 +129,9 @@ class EvaluateStage(Stage):
         raise RecipeError("evaluate trains on nothing. Its prompts are stored with its samples. Name another stage.")
 
 
-def sampling_fit(recipe: Recipe, stage: str, models: Sequence[str], machine: Machine, ranks: int | None = 1) -> Fit:
+def sampling_fit(
+    recipe: Recipe, stage: str, models: Sequence[str], machine: Machine, ranks: int | None = 1
+) -> MemoryEstimate:
     """Returns how many samples of the largest model run at once."""
     block = getattr(recipe, stage)
     device, _ = machine(block.device, ranks, block.precision, block.memory_gb)
@@ -139,7 +141,7 @@ def sampling_fit(recipe: Recipe, stage: str, models: Sequence[str], machine: Mac
     )
     config = max(configs, key=lambda each: each.parameters)
     tokens = min(config.context, USUAL_PROMPT + block.max_new_tokens)
-    return Decoding(stage, config, tokens, sys.maxsize, block.micro_rows).fit(device)
+    return SamplingMemory(stage, config, tokens, sys.maxsize, block.micro_rows).fit(device)
 
 
 def check_model(recipe: Recipe, model: str, stage: str, key: str) -> None:

@@ -19,7 +19,7 @@ from tokenloom.tasks.data.problem_sets import problems_of
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.flops import FORWARD
-from tokenloom.tasks.model.memory import Fit, Machine, Reinforcing, share_a_device
+from tokenloom.tasks.model.memory import Machine, MemoryEstimate, RlMemory, share_a_device
 from tokenloom.tasks.rewards.rewards import check_reward_function, check_sandbox
 from tokenloom.tasks.rl.problems import EncodedProblem, load_problems, omissions
 from tokenloom.tasks.rl.screening import check_screening, needs_screening, screening_of
@@ -92,7 +92,7 @@ class RlStage(ProblemStage, TrainingStage):
             )
         self.check_grading()
 
-    def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
+    def fits(self, machine: Machine) -> Iterator[tuple[str, MemoryEstimate]]:
         block = self.block
         names = block.sampler.device or block.device, block.trainer.device or block.device
         ranks = block.sampler.ranks, block.trainer.ranks
@@ -100,7 +100,7 @@ class RlStage(ProblemStage, TrainingStage):
             machine(*each, block.precision, block.memory_gb)[0] for each in zip(names, ranks, strict=True)
         )
         config = planned_model(self.recipe, self.name)
-        work = Reinforcing(
+        work = RlMemory(
             config,
             self._sample_tokens(config),
             math.ceil(block.groups / ranks[0]) * block.group_size,
@@ -110,7 +110,7 @@ class RlStage(ProblemStage, TrainingStage):
             recompute=block.activation_checkpointing,
         )
         yield "rl training", work.trainer(trainer)
-        yield "rl sampling", work.decoding(sampler).fit(sampler)
+        yield "rl sampling", work.sampling(sampler).fit(sampler)
 
     def verification(self, arguments: str) -> Iterator[Check]:
         yield from super().verification(arguments)

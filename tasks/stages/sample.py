@@ -8,7 +8,7 @@ from tokenloom.storage.samples import SampleFolder, sample_folder
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.evaluate.inputs import Source, source_of
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
-from tokenloom.tasks.model.memory import Fit, Machine
+from tokenloom.tasks.model.memory import Machine, MemoryEstimate
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.stages.base import Check, Preview, StageInput
 from tokenloom.tasks.stages.evaluate import check_model, sampling_fit
@@ -57,7 +57,7 @@ class SampleStage(ProblemStage):
         self.check_grading()
         check_memory(self)
 
-    def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
+    def fits(self, machine: Machine) -> Iterator[tuple[str, MemoryEstimate]]:
         yield self.name, sampling_fit(self.recipe, self.name, [self.recipe.sampled_model], machine, self.block.ranks)
 
     def verification(self, arguments: str) -> Iterator[Check]:

@@ -18,7 +18,7 @@ from tokenloom.tasks.data.dataset import BadRecord, Dataset
 from tokenloom.tasks.data.decontaminate import decontamination_index
 from tokenloom.tasks.data.mixing import weighted
 from tokenloom.tasks.model.config import ModelConfig
-from tokenloom.tasks.model.memory import Fit, Machine, Training, layers_like
+from tokenloom.tasks.model.memory import Machine, MemoryEstimate, TrainingMemory
 from tokenloom.tasks.stages.base import Check, Example, Preview, StageInput
 from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.sizes import as_planned, is_stored, planned_block, planned_encoder, planned_model
@@ -60,11 +60,11 @@ class SupervisedStage(TrainingStage):
             if sizes := ", ".join(f"{count:,} tokens of {name}" for name, count in last.tokens.items()):
                 yield f"  Measured on {sizes}."
 
-    def fits(self, machine: Machine) -> Iterator[tuple[str, Fit]]:
+    def fits(self, machine: Machine) -> Iterator[tuple[str, MemoryEstimate]]:
         block = planned_block(self.recipe, self.name)
         device, ranks = machine(block.device, block.ranks, block.precision, block.memory_gb)
         config, ranks = planned_model(self.recipe, self.name), ranks * block.nodes
-        work = Training(
+        work = TrainingMemory(
             self.name,
             config,
             self.seq_len(config.context),
@@ -81,7 +81,7 @@ class SupervisedStage(TrainingStage):
     def seq_len(self, context: int) -> int:
         """Returns the tokens of a row, for a model with that context."""
 
-    def with_encoder(self, work: Training) -> Training:
+    def with_encoder(self, work: TrainingMemory) -> TrainingMemory:
         return work
 
     def step_flops(self, config: ModelConfig) -> float:
@@ -313,13 +313,13 @@ class VisionStage(SftStage):
         if encoder := encoder_of(self.recipe, self.name):
             yield f"  Adds the vision encoder {encoder.location}"
 
-    def with_encoder(self, work: Training) -> Training:
+    def with_encoder(self, work: TrainingMemory) -> TrainingMemory:
         encoder = planned_encoder(self.recipe, self.name)
         learns = getattr(self.block, "train_encoder", False)
         frozen = (0 if learns else encoder.parameters) + (work.config.parameters if self.name == "vlm" else 0)
         others = encoder.parameters + encoder.projector_parameters(work.config)
-        layers = layers_like(work.config, encoder.layers, encoder.width) if learns else 0
-        return replace(work, other_parameters=others, frozen_parameters=frozen, other_layers=layers)
+        shape = (encoder.layers, encoder.width) if learns else (0, 0)
+        return replace(work, encoder_parameters=others, frozen_parameters=frozen, encoder_shape=shape)
 
     def prompt_to_try(self, toy_prompt: str | None) -> str:
         return '"Describe the image." --image FILE'

@@ -75,8 +75,8 @@ class Batch:
         ids, supervised = np.pad(self.ids, (below, after)), np.pad(self.supervised, (below, after))
         return Batch(ids, positions, supervised, np.pad(self.source, below), self.images, self.opener)
 
-    def bounds(self) -> Ids:
-        """Returns `cu_seqlens`: where each document starts with the rows laid end to end, and where the last ends."""
+    def cu_seqlens(self) -> Ids:
+        """Returns where each document starts with the rows laid end to end, and where the last ends."""
         return np.append(np.flatnonzero(self.positions == 0), self.positions.size).astype(np.int32)
 
     def tokens(self, sources: int) -> Indexes:

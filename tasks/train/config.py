@@ -14,10 +14,8 @@ if TYPE_CHECKING:
     from tokenloom.storage.arrays import Ids
     from tokenloom.storage.runs import RunFolder
     from tokenloom.tasks.model.config import ModelConfig, VisionConfig
-    from tokenloom.tasks.model.samples import Sampling
     from tokenloom.tasks.model.sources import ModelSource, PretrainedEncoder
     from tokenloom.tasks.train.data import DataLoader
-    from tokenloom.tasks.train.handover import Handover
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class TrainJob:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Topology:
     """Where the ranks run. `ranks` is their number on each node."""
 
     device: str
@@ -42,24 +40,6 @@ class Placement:
     nodes: int = 1
     node_rank: int = 0
     rendezvous: str | None = None
-
-
-@dataclass(frozen=True)
-class RlJob:
-    """RL, as its sampler and its trainer get it. `longest` counts the tokens of the longest prompt and its answer."""
-
-    setup: TrainSetup
-    sampling: Sampling
-    group_size: int
-    max_lag: int
-    patience: int
-    handover: Handover
-    kl: float = 0.0
-    checkpoint_every: int = 20
-    groups: int = 1
-    longest: int = 1024
-    sampler: Placement = Placement("cpu", 1)
-    trainer: Placement = Placement("cpu", 1)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from torch import Tensor
 from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.tasks.common.workers import WorkerFailed, WorkerInfo
 from tokenloom.tasks.model.internals import foreach_copy_
-from tokenloom.tasks.train.config import Placement
+from tokenloom.tasks.train.config import Topology
 
 if TYPE_CHECKING:
     from tokenloom.storage.runs import RunFolder
@@ -58,15 +58,15 @@ class Ranks:
         cls,
         device: torch.device,
         worker: WorkerInfo,
-        placement: Placement | None = None,
+        topology: Topology | None = None,
         folder: "RunFolder | None" = None,
     ) -> Self:
         """Connects to the other workers of this group, and to those of the other nodes that train into the `folder`."""
         with ExitStack() as meeting:
-            if placement and placement.nodes > 1:
+            if topology and topology.nodes > 1:
                 assert folder
-                store, sizes, secret = _rendezvous(placement, worker, folder, meeting)
-                rank, world_size = sum(sizes[: placement.node_rank]) + worker.rank, sum(sizes)
+                store, sizes, secret = _rendezvous(topology, worker, folder, meeting)
+                rank, world_size = sum(sizes[: topology.node_rank]) + worker.rank, sum(sizes)
             elif worker.world_size > 1:
                 _keep_to_loopback()
                 store = dist.FileStore(worker.rendezvous_file, worker.world_size)  # type: ignore[attr-defined]
@@ -162,23 +162,23 @@ class Ranks:
 
 
 def _rendezvous(
-    placement: Placement, worker: WorkerInfo, folder: "RunFolder", meeting: ExitStack
+    topology: Topology, worker: WorkerInfo, folder: "RunFolder", meeting: ExitStack
 ) -> tuple[Any, list[int], bytes]:
     """Waits for all nodes, and returns their TCP store, how many ranks each has, and their secret."""
-    assert placement.rendezvous
-    host, _, port = placement.rendezvous.rpartition(":")
-    is_host = placement.node_rank == 0 and worker.rank == 0
+    assert topology.rendezvous
+    host, _, port = topology.rendezvous.rpartition(":")
+    is_host = topology.node_rank == 0 and worker.rank == 0
     try:
-        address = _address_of_node_0(host, placement, folder, meeting if worker.rank == 0 else None)
+        address = _address_of_node_0(host, topology, folder, meeting if worker.rank == 0 else None)
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((address, int(port))).detach() if is_host else None
         store = _fresh_store(address, int(port), listener)
         secret = _shared_secret(store, folder.store, meeting if is_host else None)
-        store.set(f"node-{placement.node_rank}", str(worker.world_size))
-        sizes = [int(store.get(f"node-{node}")) for node in range(placement.nodes)]
+        store.set(f"node-{topology.node_rank}", str(worker.world_size))
+        sizes = [int(store.get(f"node-{node}")) for node in range(topology.nodes)]
     except (dist.DistError, TimeoutError) as error:
         raise WorkerFailed(
-            f"The {placement.nodes} nodes did not meet at {host}:{port} ({str(error).splitlines()[0]}). "
+            f"The {topology.nodes} nodes did not meet at {host}:{port} ({str(error).splitlines()[0]}). "
             "Start the command on each, with its own `node_rank` and the same store."
         ) from None
     except (OSError, OverflowError) as error:
@@ -193,13 +193,13 @@ def _rendezvous(
     return store, sizes, secret
 
 
-def _address_of_node_0(host: str, placement: Placement, folder: "RunFolder", meeting: ExitStack | None) -> str:
+def _address_of_node_0(host: str, topology: Topology, folder: "RunFolder", meeting: ExitStack | None) -> str:
     """Debian and Ubuntu resolve a machine's own name to loopback, so the others tell node 0 where they look for it."""
     address = socket.gethostbyname("localhost" if host in ("", "0.0.0.0") else host)
-    keys = [f"rendezvous-{folder.run}-{folder.stage}-{node}" for node in range(1, placement.nodes)]
-    if placement.node_rank and meeting:
-        folder.store.write(keys[placement.node_rank - 1], address.encode())
-        meeting.callback(folder.store.delete, keys[placement.node_rank - 1])
+    keys = [f"rendezvous-{folder.run}-{folder.stage}-{node}" for node in range(1, topology.nodes)]
+    if topology.node_rank and meeting:
+        folder.store.write(keys[topology.node_rank - 1], address.encode())
+        meeting.callback(folder.store.delete, keys[topology.node_rank - 1])
     deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     while host not in (address, "localhost") and _is_loopback(address) and keys:
         if time.monotonic() > deadline:

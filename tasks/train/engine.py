@@ -21,7 +21,7 @@ from tokenloom.tasks.model.attention import fast_attention_error, use_flash_atte
 from tokenloom.tasks.model.decoder import IGNORED, ChunkLoss, Decoder, chunk_loss, summed_loss
 from tokenloom.tasks.model.devices import choose_precision, describe, should_compile, use_repeatable_kernels
 from tokenloom.tasks.model.internals import mark_length_dynamic
-from tokenloom.tasks.model.memory import Training, chunk_tokens
+from tokenloom.tasks.model.memory import TrainingMemory, chunk_tokens
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.config import ComputeConfig, OptimizerConfig
 from tokenloom.tasks.train.distributed import Ranks
@@ -47,14 +47,14 @@ class MicroBatch(NamedTuple):
     ids: Tensor
     positions: Tensor
     targets: Tensor
-    bounds: Tensor
+    cu_seqlens: Tensor
     pixels: Tensor
     source: Tensor
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
         """The arguments of the model's loss."""
-        return self.ids, self.positions, self.targets, self.bounds, self.pixels
+        return self.ids, self.positions, self.targets, self.cu_seqlens, self.pixels
 
     def to(self, device: torch.device) -> "MicroBatch":
         return MicroBatch(*(each.to(device, non_blocking=True) for each in self))
@@ -195,7 +195,7 @@ class Engine:
             targets = np.where(part.supervised, part.ids[:, 1:], IGNORED).astype(np.int64)
             source = part.source[:, None] == np.arange(self._size.sources)
             pixels = np.frombuffer(bytearray().join(image for row in part.images for image in row), np.uint8)
-            arrays = (part.inputs, part.positions, targets, part.bounds(), pixels, source)
+            arrays = (part.inputs, part.positions, targets, part.cu_seqlens(), pixels, source)
             yield MicroBatch(*(self._pinned(torch.from_numpy(array)) for array in arrays))
 
     def _pinned(self, tensor: Tensor) -> Tensor:
@@ -226,10 +226,10 @@ class Engine:
     def _check_attention(self, part: MicroBatch) -> None:
         """Refuses a variable-length attention kernel that disagrees with masked attention on real documents."""
         config, positions = self.model.config, part.positions[:2, :_CHECKED_TOKENS]
-        bounds = torch.cat([positions.flatten(), positions.new_zeros(1)]).eq(0).nonzero()[:, 0].int()
+        cu_seqlens = torch.cat([positions.flatten(), positions.new_zeros(1)]).eq(0).nonzero()[:, 0].int()
         like = (config.heads, config.kv_heads, config.head_width)
         device, precision = self.ranks.device, self.model.precision
-        error = fast_attention_error(positions.to(device), bounds.to(device), like, precision)
+        error = fast_attention_error(positions.to(device), cu_seqlens.to(device), like, precision)
         if not error < (0.03 if precision == torch.bfloat16 else 1e-3):
             raise TokenloomError(
                 f"The fast attention differs from the plain one by {error:.1%} on {device} with PyTorch "
@@ -246,13 +246,15 @@ class ModelWithLoss(nn.Module):
         self.chunk: ChunkLoss = chunk_loss
 
     def forward(
-        self, ids: Tensor, positions: Tensor, targets: Tensor, bounds: Tensor, pixels: Tensor
+        self, ids: Tensor, positions: Tensor, targets: Tensor, cu_seqlens: Tensor, pixels: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Returns the summed loss, and each token's, [B, T]."""
-        mark_length_dynamic(bounds)
-        ids, seen = self.decoder.embed_images(ids, pixels)
-        hidden = self.decoder(ids, positions, bounds=bounds if self.fast else None, seen=seen).flatten(0, 1)
-        total, each = summed_loss(hidden, self.decoder.head, targets.flatten(), self.chunk_tokens, self.chunk)
+        mark_length_dynamic(cu_seqlens)
+        ids, image_embeds = self.decoder.embed_images(ids, pixels)
+        hidden = self.decoder(ids, positions, cu_seqlens=cu_seqlens if self.fast else None, image_embeds=image_embeds)
+        total, each = summed_loss(
+            hidden.flatten(0, 1), self.decoder.head, targets.flatten(), self.chunk_tokens, self.chunk
+        )
         return total, each.view_as(targets)
 
     def compile_parts(self) -> None:
@@ -262,8 +264,8 @@ class ModelWithLoss(nn.Module):
 
 def _work_of(
     model: Decoder, size: RunSize, optimizer: OptimizerConfig, compute: ComputeConfig, shards: int
-) -> Training:
-    return Training(
+) -> TrainingMemory:
+    return TrainingMemory(
         size.stage,
         model.config,
         size.seq_len,
@@ -272,9 +274,9 @@ def _work_of(
         compute.activation_checkpointing,
         optimizer.optimizer,
         shards,
-        other_parameters=sum(each.numel() for each in model.parameters()) - model.config.parameters,
+        encoder_parameters=sum(each.numel() for each in model.parameters()) - model.config.parameters,
         frozen_parameters=sum(each.numel() for each in model.parameters() if not each.requires_grad),
-        other_layers=model.other_layers,
+        encoder_shape=model.encoder_shape,
     )
 
 

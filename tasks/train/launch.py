@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from tokenloom.storage.runs import Metrics
 from tokenloom.tasks.common.workers import Log, WorkerGroup
-from tokenloom.tasks.train.config import Placement, TrainJob
+from tokenloom.tasks.train.config import Topology, TrainJob
 
 _RANK = "tokenloom.tasks.train.loop:SupervisedRank"
 _STOP_SECONDS = 300
@@ -22,16 +22,16 @@ class TrainerGroup(ExitStack):
     Leaving the `with` block while they train, as SIGTERM and Ctrl-C do, lets them store a checkpoint first.
     """
 
-    def __init__(self, placement: Placement, on_log: Callable[[Log], None] | None = None) -> None:
+    def __init__(self, topology: Topology, on_log: Callable[[Log], None] | None = None) -> None:
         super().__init__()
-        self._placement, self._is_training = placement, False
-        workers = WorkerGroup("trainer", _RANK, placement, world_size=placement.ranks or 1, on_log=on_log)
+        self._topology, self._is_training = topology, False
+        workers = WorkerGroup("trainer", _RANK, topology, world_size=topology.ranks or 1, on_log=on_log)
         self._workers = self.enter_context(workers)
         self.callback(self._stop)
 
     def stream(self, job: TrainJob) -> Generator[Metrics, None, None]:
         """Runs the job, and yields each step's metrics. A failure ends all ranks, and the next call starts new ones."""
-        if not self._placement.ranks:  # only a process with torch can count the GPUs
+        if not self._topology.ranks:  # only a process with torch can count the GPUs
             self._workers.resize(self._workers.call("default_ranks"))
         try:
             for metrics in self._workers.stream("train", job):

@@ -25,7 +25,7 @@ from tokenloom.tasks.model.weights import dump_weights
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.train.batch import Prefetcher
 from tokenloom.tasks.train.checkpoint import CheckpointWriter, HostCopy, copy_to_host, load_model, load_state
-from tokenloom.tasks.train.config import Placement, TrainJob
+from tokenloom.tasks.train.config import Topology, TrainJob
 from tokenloom.tasks.train.distributed import Ranks
 from tokenloom.tasks.train.divergence import ends_worse, next_trend, stays_high
 from tokenloom.tasks.train.engine import Engine, PendingMetrics, RunSize, StepMetrics
@@ -45,18 +45,18 @@ class Stopped(TokenloomError):
 class SupervisedRank:
     """What each worker of a `TrainerGroup` holds. SIGTERM makes all ranks store a checkpoint and stop."""
 
-    def __init__(self, placement: Placement, worker: WorkerInfo) -> None:
-        self._placement, self._worker, self._stop = placement, worker, threading.Event()
+    def __init__(self, topology: Topology, worker: WorkerInfo) -> None:
+        self._topology, self._worker, self._stop = topology, worker, threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._stop.set())
 
     def default_ranks(self) -> int:
-        return default_ranks(self._placement.device)
+        return default_ranks(self._topology.device)
 
     def train(self, job: TrainJob) -> Iterator[Metrics]:
-        placement, worker, threads = self._placement, self._worker, job.setup.compute.threads
-        if not threads and worker.world_size * placement.nodes > 1:
+        topology, worker, threads = self._topology, self._worker, job.setup.compute.threads
+        if not threads and worker.world_size * topology.nodes > 1:
             threads = max(1, cores() // worker.world_size)
-        ranks = Ranks.join(choose_device(placement.device, threads, worker.rank), worker, placement, job.setup.folder)
+        ranks = Ranks.join(choose_device(topology.device, threads, worker.rank), worker, topology, job.setup.folder)
         yield from train(job, self._stop, ranks)
         ranks.leave()
 

@@ -14,7 +14,7 @@ from tokenloom import RecipeError
 from tokenloom.cli.compute import assumed_gpu, compute_lines
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.model.flops import Gpu, Workload
-from tokenloom.tasks.model.memory import Training
+from tokenloom.tasks.model.memory import TrainingMemory
 from tokenloom.tasks.model.sources import read_model_config
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 from tokenloom.tasks.stages.sizes import as_far_as_known, planned_model
@@ -110,8 +110,8 @@ def test_an_encoder_that_learns_is_planned_with_its_layers_activations(trained, 
     for learns in (False, True):
         recipe = project(home, *settings, f"vlm_sft.train_encoder={str(learns).lower()}")
         config = planned_model(recipe, "vlm_sft")
-        work = stage_of(recipe, "vlm_sft").with_encoder(Training("vlm_sft", config, 48, 1))
-        assert work.other_layers == learns * encoder["num_hidden_layers"] * encoder["hidden_size"] / config.width
+        work = stage_of(recipe, "vlm_sft").with_encoder(TrainingMemory("vlm_sft", config, 48, 1))
+        assert work.encoder_shape == (learns * encoder["num_hidden_layers"], learns * encoder["hidden_size"])
 
 
 def test_a_total_says_whether_it_lacks_a_part():

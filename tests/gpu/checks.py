@@ -45,9 +45,9 @@ def losses(engine, steps):
 class Checks(unittest.TestCase):
     def test_the_fast_attention_is_causal_and_keeps_to_documents(self):
         batch = batch_of(0)
-        positions, bounds = (torch.tensor(each, device=DEVICE) for each in (batch.positions, batch.bounds()))
+        positions, cu_seqlens = (torch.tensor(each, device=DEVICE) for each in (batch.positions, batch.cu_seqlens()))
         for like in ((4, 4, 64), (4, 2, 64), (2, 1, 128)):
-            self.assertLess(fast_attention_error(positions, bounds, like, torch.bfloat16), 0.03)
+            self.assertLess(fast_attention_error(positions, cu_seqlens, like, torch.bfloat16), 0.03)
 
     def test_the_tuned_path_learns_as_the_plain_one_does(self):
         for optimizer in ("adamw", "muon"):

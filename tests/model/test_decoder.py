@@ -21,19 +21,19 @@ def test_transformers_loads_the_folder_and_gives_our_logits(tmp_path, changes):
     assert model.config.parameters == theirs.num_parameters()
 
 
-@pytest.mark.parametrize("bounds", [None, torch.tensor([0, 2, 5, 8], dtype=torch.int32)], ids=["plain", "fast"])
-def test_changing_one_document_leaves_the_logits_of_the_others_in_its_row_alone(bounds):
+@pytest.mark.parametrize("cu_seqlens", [None, torch.tensor([0, 2, 5, 8], dtype=torch.int32)], ids=["plain", "fast"])
+def test_changing_one_document_leaves_the_logits_of_the_others_in_its_row_alone(cu_seqlens):
     model, positions = decoder(), [0, 1, 0, 1, 2, 0, 1, 2]
-    one, other = (logits(model, [0, 7, 0, *middle, 0, 3, 4], positions, bounds) for middle in ([5, 6], [9, 1]))
+    one, other = (logits(model, [0, 7, 0, *middle, 0, 3, 4], positions, cu_seqlens) for middle in ([5, 6], [9, 1]))
     assert (one != other).any(1).tolist() == [False] * 3 + [True] * 2 + [False] * 3
     torch.testing.assert_close(one[5:], logits(model, [0, 3, 4]))
 
 
 def test_onednns_products_give_the_same_logits_and_gradients(monkeypatch):
-    monkeypatch.setattr("tokenloom.tasks.model.decoder._ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr("tokenloom.tasks.model.linear._ONEDNN_WEIGHTS", 0)
     found, ids = [], torch.arange(12).view(2, 6)
     for is_preferred in (False, True):
-        monkeypatch.setattr("tokenloom.tasks.model.decoder.prefers_onednn", lambda value=is_preferred: value)
+        monkeypatch.setattr("tokenloom.tasks.model.linear.prefers_onednn", lambda value=is_preferred: value)
         (model := decoder(family="qwen2")).logits(model(ids, ids % 6)).square().mean().backward()
         with torch.inference_mode():
             found.append([model.logits(model(ids, ids % 6)), *(each.grad for each in model.parameters())])

@@ -15,7 +15,7 @@ from tokenloom import RecipeError, load_recipe
 from tokenloom.tasks.model.cache import KVCache
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import Decoder
-from tokenloom.tasks.model.memory import GIB, Decoding, Device, Reinforcing, TooLarge, Training, chunk_tokens
+from tokenloom.tasks.model.memory import GIB, Device, RlMemory, SamplingMemory, TooLarge, TrainingMemory, chunk_tokens
 from tokenloom.tasks.model.passes import packs_of
 from tokenloom.tasks.model.sampler import _draw
 from tokenloom.tasks.model.samples import Sampling
@@ -75,11 +75,11 @@ def in_mid_step(model):
 def counted_step(config, fit):
     with Peak() as peak:
         state = in_mid_step(model := model_of(config, fit.recomputes))
-        ids, bounds = (
+        ids, cu_seqlens = (
             torch.zeros(fit.rows, fit.tokens, dtype=torch.long, device=META),
             torch.zeros(9, device=META).int(),
         )
-        ModelWithLoss(model, True, chunk_tokens(config, "cuda"))(ids, ids, ids, bounds, ids)[0].backward()
+        ModelWithLoss(model, True, chunk_tokens(config, "cuda"))(ids, ids, ids, cu_seqlens, ids)[0].backward()
     assert state
     return peak.most
 
@@ -106,13 +106,13 @@ def counted_sampling(config, fit):
 
 def fits_and_counts(stage, config, device):
     if stage == "rl":
-        work = Reinforcing(config, 512, 256, 2, has_reference=False, shares_device=True)
-        trainer, sampler = work.trainer(device), work.decoding(device).fit(device)
+        work = RlMemory(config, 512, 256, 2, has_reference=False, shares_device=True)
+        trainer, sampler = work.trainer(device), work.sampling(device).fit(device)
         return sampler, 2, counted_update(config, trainer) + counted_sampling(config, sampler)
     if stage == "evaluate":
-        fit = Decoding(stage, config, 768, 2048).fit(device)
+        fit = SamplingMemory(stage, config, 768, 2048).fit(device)
         return fit, 1, counted_sampling(config, fit)
-    fit = Training(stage, config, 2048 if stage == "pretrain" else min(config.context, 4096), 32).fit(device)
+    fit = TrainingMemory(stage, config, 2048 if stage == "pretrain" else min(config.context, 4096), 32).fit(device)
     return fit, 1, counted_step(config, fit)
 
 
@@ -140,7 +140,7 @@ def remedy(work, gib):
 
 
 def test_a_refusal_offers_only_what_would_help():
-    work = Training("sft", MODELS["Llama-3.2-1B"], 4096, 32)
+    work = TrainingMemory("sft", MODELS["Llama-3.2-1B"], 4096, 32)
     assert remedy(work, 16) == "Set sft.parallel to fsdp on 2 such GPUs, or "
     assert remedy(replace(work, micro_rows=32), 40).startswith("Remove sft.micro_rows, or ")
     assert remedy(replace(work, seq_len=131072), 40).startswith("Set sft.seq_len to 65536, or ")

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from tokenloom import WeightPublisher
 from tokenloom.tasks.model.cache import KVCache, StaleCacheError
-from tokenloom.tasks.model.memory import Decoding, Device
+from tokenloom.tasks.model.memory import Device, SamplingMemory
 from tokenloom.tasks.model.passes import packs_of, trees_of
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
@@ -102,7 +102,9 @@ def test_a_stop_string_ends_a_sample_across_tokens_and_cuts_its_text(fixed_shape
 @pytest.mark.parametrize("most", [1, 5, 16])
 def test_samples_are_the_same_however_few_run_at_once(most, fixed_shapes):
     model, sampling = decoder(), Sampling(20, 1.3, (1,), 0.9)
-    few = sample(model, REQUESTS, sampling, fixed_shapes=fixed_shapes, work=Decoding("", model.config, 1, 1, most))
+    few = sample(
+        model, REQUESTS, sampling, fixed_shapes=fixed_shapes, work=SamplingMemory("", model.config, 1, 1, most)
+    )
     for group, together in zip(few, sample(model, REQUESTS, sampling), strict=True):
         assert [(each.ids, each.stopped) for each in group] == [(each.ids, each.stopped) for each in together]
         assert group[-1].logprobs == pytest.approx(together[-1].logprobs, abs=1e-4)
@@ -111,7 +113,7 @@ def test_samples_are_the_same_however_few_run_at_once(most, fixed_shapes):
 def test_new_samples_take_finished_ones_rows_within_the_devices_memory():
     model, sampling, rows = decoder(), Sampling(40, 5.0, (1,)), []
     model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])) if inputs[0].size(1) == 1 else None)
-    work = Decoding("", model.config, 42, 1)
+    work = SamplingMemory("", model.config, 42, 1)
     device = Device("cpu", int((work.estimate(Device("cpu", 0), 8).bytes + 100) / 0.85))
     sampler = DecoderSampler(model, work=work, device=device)
     groups = sampler.sample([Request((0, number % 12), (number,)) for number in range(200)], sampling)
@@ -180,13 +182,13 @@ def test_in_a_tree_each_token_sees_its_own_sequence_alone_and_a_prefix_stands_on
     trees = list(trees_of(sequences, tokens, most))
     assert sorted(number for tree in trees for number in tree.paths) == list(range(len(sequences)))
     for tree in trees:
-        ids, positions, visible = tree.inputs(torch.device("cpu"))
+        ids, positions, layout = tree.inputs(torch.device("cpu"))
         held = [sequences[number] for number in tree.paths]
         assert len(tree.ids) == len({each[: end + 1] for each in held for end in range(len(each))})
         assert len(tree.ids) <= max(tokens, *map(len, held)) and len(held) <= (most or 9)
         for sequence, path in zip(held, tree.paths.values(), strict=True):
             for place, node in enumerate(path):
-                assert (tuple(ids[0, visible[0, 0, node]].tolist()), positions[0, node]) == (
+                assert (tuple(ids[0, layout["attn_mask"][0, 0, node]].tolist()), positions[0, node]) == (
                     sequence[: place + 1],
                     place,
                 )
@@ -198,8 +200,8 @@ def test_in_a_tree_each_token_sees_its_own_sequence_alone_and_a_prefix_stands_on
 def test_packs_hold_each_sequence_whole_between_bounds_in_multiples_of_one_size(sequences, tokens):
     found = []
     for pack in packs_of(sequences, tokens):
-        ids, positions, bounds = pack.inputs(torch.device("cpu"))
-        documents = [tuple(each.tolist()) for each in ids[0].split(bounds.diff().tolist())]
+        ids, positions, layout = pack.inputs(torch.device("cpu"))
+        documents = [tuple(each.tolist()) for each in ids[0].split(layout["cu_seqlens"].diff().tolist())]
         assert positions[0].tolist() == [place for each in documents for place in range(len(each))]
         assert len(pack.ids) % tokens == 0 and (len(pack.ids) == tokens or len(pack.paths) == 1)
         found += filter(any, documents)
@@ -209,4 +211,4 @@ def test_packs_hold_each_sequence_whole_between_bounds_in_multiples_of_one_size(
 def test_a_pack_tells_attention_a_limit_near_its_longest_sequence_which_its_padding_keeps_to():
     packs = [next(packs_of([(1,) * length, (2,) * 5], 17_088)) for length in (812, 1024, 1025)]
     assert [pack.max_seqlen for pack in packs] == [1024, 1024, 2048]
-    assert all(pack.inputs(torch.device("cpu"))[2].diff().max() <= pack.max_seqlen for pack in packs)
+    assert all(pack.inputs(torch.device("cpu"))[2]["cu_seqlens"].diff().max() <= pack.max_seqlen for pack in packs)

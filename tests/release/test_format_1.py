@@ -18,7 +18,7 @@ from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.evaluate.generate import generate_text
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.tokenize import SharedInputs, UnitJob
-from tokenloom.tasks.rl.session import Session
+from tokenloom.tasks.rl.grpo import Grpo
 from tokenloom.tasks.stages.checks import verify
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -111,9 +111,9 @@ def test_killed_rl_goes_on_from_its_stored_batches(home):
 
 def test_ungraded_samples_are_kept_unless_their_batch_now_poses_other_problems():
     for seed, is_kept in ((0, True), (1, False)):
-        with Session(load_recipe("killed.yaml", [f"seed={seed}"])) as session:
-            assert session.batch(3).has_trajectories() == is_kept
-            assert session.batch(2).has_trajectories()
+        with Grpo(load_recipe("killed.yaml", [f"seed={seed}"])) as grpo:
+            assert grpo.batch(3).has_trajectories() == is_kept
+            assert grpo.batch(2).has_trajectories()
 
 
 def test_its_evaluation_samples_are_reused_and_only_a_lost_result_is_made_again(home):

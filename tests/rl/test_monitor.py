@@ -3,15 +3,15 @@ from markdown_it import MarkdownIt
 from tokenloom import Trajectory
 from tokenloom.storage.batches import TrajectoryScore
 from tokenloom.tasks.reports.rl import samples_page
-from tokenloom.tasks.rl.admission import Group, Member
-from tokenloom.tasks.rl.session import Probe, Span, Timeline
+from tokenloom.tasks.rl.admission import Member, StoredGroup
+from tokenloom.tasks.rl.grpo import Probe, Span, Timeline
 
 HOSTILE = "```\n# Title\n<img src=x onerror=alert(1)>\n``````\n[link](https://example.com)\n~~~"
 
 
 def test_markdown_and_html_in_a_sample_stay_text():
     member = Member(Trajectory(0, 0, (), (), (), "stop", 1.0, text=HOSTILE), HOSTILE, 0.5)
-    blocks = MarkdownIt().parse(samples_page([Group(0, HOSTILE, HOSTILE, None, [member])]))
+    blocks = MarkdownIt().parse(samples_page([StoredGroup(0, HOSTILE, HOSTILE, None, [member])]))
     assert [each.content.count(HOSTILE) for each in blocks if each.type == "fence"] == [2, 2, 2]
     assert not any("img" in each.content for each in blocks if each.type != "fence")
 

@@ -16,15 +16,16 @@ from tokenloom.tasks.common.workers import WorkerFailed, WorkerGroup, WorkerInfo
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.weights import parse_weights, read_decoder
 from tokenloom.tasks.rl.admission import groups_behind
+from tokenloom.tasks.rl.job import RlJob, open_handover
 from tokenloom.tasks.rl.workers import SamplerRank, TrainerRank
-from tokenloom.tasks.train.config import RlJob
-from tokenloom.tasks.train.handover import open_handover
+from tokenloom.tasks.train.config import Topology
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job, train_setup
 from tokenloom.tasks.train.start import StageModel
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
 PROMPT = (0, 20, 21)
+CPU = Topology("cpu", 1)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def job(home, tmp_path):
     recipe = project(home, f"name={tmp_path.name}", *rl)
     setup = train_setup(StageModel(recipe, "rl"))
     with open_handover(1) as handover:
-        yield RlJob(setup, Sampling(6, 0.6, ()), 2, max_lag=1, patience=2, handover=handover, checkpoint_every=1)
+        yield RlJob(setup, Sampling(6, 0.6, ()), 2, 1, 2, handover, CPU, CPU, checkpoint_every=1)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.workers import WorkerGroup
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.train.config import Placement
+from tokenloom.tasks.train.config import Topology
 from tokenloom.tasks.train.launch import TrainerGroup
 from tokenloom.tasks.train.prepare import pretrain_job, settings_of
 
@@ -199,7 +199,7 @@ def test_a_trainer_whose_lease_is_taken_leaves_no_checkpoint_metrics_or_failure_
     with (
         pytest.raises(StoreError, match="took the lease of runs/tiny/pretrain"),
         stage_of(recipe, "pretrain").attempt(),
-        TrainerGroup(settings_of(Placement, recipe.pretrain)) as ranks,
+        TrainerGroup(settings_of(Topology, recipe.pretrain)) as ranks,
     ):
         take_over(store, "runs/tiny/pretrain")
         before = contents(store)

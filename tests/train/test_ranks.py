@@ -16,7 +16,7 @@ from tokenloom import RecipeError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.common.workers import WorkerFailed
 from tokenloom.tasks.train import distributed
-from tokenloom.tasks.train.config import Placement
+from tokenloom.tasks.train.config import Topology
 from tokenloom.tasks.train.launch import TrainerGroup
 from tokenloom.tasks.train.loop import Stopped, train
 from tokenloom.tasks.train.prepare import pretrain_job, settings_of
@@ -33,7 +33,7 @@ def run_of(named):
 
 
 def launched(recipe, meanwhile=lambda report: None):
-    with TrainerGroup(settings_of(Placement, recipe.pretrain)) as ranks:
+    with TrainerGroup(settings_of(Topology, recipe.pretrain)) as ranks:
         return [meanwhile(metrics) or metrics for metrics in ranks.stream(pretrain_job(recipe))]
 
 
@@ -102,9 +102,9 @@ def test_a_run_goes_on_from_four_ranks_to_two_under_fsdp_and_then_to_one(run_of,
 
 
 def on_two_nodes(run_of, name, *second):
-    placement = ["nodes=2", f"rendezvous=127.0.0.1:{free_ports(1)[0]}"]
+    topology = ["nodes=2", f"rendezvous=127.0.0.1:{free_ports(1)[0]}"]
     with ThreadPoolExecutor(2) as nodes:
-        return [nodes.submit(launched, run_of(name, *placement, *more)) for more in ([], ["node_rank=1", *second])]
+        return [nodes.submit(launched, run_of(name, *topology, *more)) for more in ([], ["node_rank=1", *second])]
 
 
 def test_two_nodes_of_one_rank_each_agree_with_one_rank(run_of, alone):
@@ -119,7 +119,7 @@ def test_nodes_may_have_different_numbers_of_ranks(run_of, alone):
 
 def test_leaving_while_two_ranks_train_lets_them_store_a_checkpoint(run_of):
     recipe, lines, steps = run_of("left", "ranks=2", "batch_rows=1", "keep_every=1000", "checkpoint_every=1000"), [], []
-    with ThreadPoolExecutor(1) as task, TrainerGroup(settings_of(Placement, recipe.pretrain), lines.append) as ranks:
+    with ThreadPoolExecutor(1) as task, TrainerGroup(settings_of(Topology, recipe.pretrain), lines.append) as ranks:
         training = task.submit(lambda: [steps.append(each.step) for each in ranks.stream(pretrain_job(recipe))])
         wait_for(lambda: steps or training.done())
     assert isinstance(training.exception(), Stopped)

@@ -24,7 +24,7 @@ from tokenloom.tasks.model import attention
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import IGNORED, Decoder, summed_loss
 from tokenloom.tasks.model.devices import sampling_precision, should_compile
-from tokenloom.tasks.model.memory import GIB, Device, TooLarge, Training
+from tokenloom.tasks.model.memory import GIB, Device, TooLarge, TrainingMemory
 from tokenloom.tasks.train.batch import Batch
 from tokenloom.tasks.train.config import ComputeConfig, OptimizerConfig, Schedule
 from tokenloom.tasks.train.distributed import Ranks
@@ -81,16 +81,19 @@ def test_bf16_gives_the_same_gradient_to_its_rounding_and_leaves_the_weights_in_
 def test_the_bounds_of_a_padded_batch_are_its_documents_and_the_fast_attention_keeps_to_them(rows):
     batch = Batch.of(Ragged.of([np.array(row, np.int32) for row in rows]), 0).padded(5, 10)
     starts = {10 * at + column for at, row in enumerate(rows) for column, token in enumerate(row[:-1]) if token == 0}
-    assert starts | set(range(0, 51, 10)) <= set(batch.bounds())
-    assert len(batch.bounds()) <= len(starts | set(range(0, 51, 10))) + 2 * len(rows)
-    positions, bounds = torch.tensor(batch.positions), torch.tensor(batch.bounds())
-    assert attention.fast_attention_error(positions, bounds, (4, 2, 8), torch.float32) < 1e-5
+    assert starts | set(range(0, 51, 10)) <= set(batch.cu_seqlens())
+    assert len(batch.cu_seqlens()) <= len(starts | set(range(0, 51, 10))) + 2 * len(rows)
+    positions, cu_seqlens = torch.tensor(batch.positions), torch.tensor(batch.cu_seqlens())
+    assert attention.fast_attention_error(positions, cu_seqlens, (4, 2, 8), torch.float32) < 1e-5
 
 
 def test_in_bf16_the_fast_attention_is_right_for_short_and_long_documents_in_one_row():
     lengths = [7, attention._FP32_BELOW_TOKENS, 1, 40]
-    positions, bounds = torch.cat([torch.arange(n) for n in lengths])[None], torch.tensor([0, *lengths]).cumsum(0).int()
-    assert 0 < attention.fast_attention_error(positions, bounds, (4, 2, 8), torch.bfloat16) < 0.01
+    positions, cu_seqlens = (
+        torch.cat([torch.arange(n) for n in lengths])[None],
+        torch.tensor([0, *lengths]).cumsum(0).int(),
+    )
+    assert 0 < attention.fast_attention_error(positions, cu_seqlens, (4, 2, 8), torch.bfloat16) < 0.01
 
 
 def test_the_first_step_refuses_a_fast_attention_that_crosses_documents(monkeypatch):
@@ -104,23 +107,25 @@ def test_the_first_step_refuses_a_fast_attention_that_crosses_documents(monkeypa
 def flash_on_cpu(monkeypatch):
     """PyTorch's `varlen_attn` as a GPU calls it, with only its two innermost kernels spelled out for the CPU."""
 
-    def mix(query, key, value, bounds, causal):
-        document = torch.searchsorted(bounds, torch.arange(len(query)), right=True)
+    def mix(query, key, value, cu_seqlens, causal):
+        document = torch.searchsorted(cu_seqlens, torch.arange(len(query)), right=True)
         visible = document[:, None] == document
         return attention.plain_attention(query[None], key[None], value[None], visible.tril() if causal else visible)[0]
 
-    def forward(query, key, value, bounds, _, longest, __, dropout, causal, *args, **options):
-        assert bounds.dtype == torch.int32 and bounds.diff().max() <= longest and query.is_contiguous()
+    def forward(query, key, value, cu_seqlens, _, longest, __, dropout, causal, *args, **options):
+        assert cu_seqlens.dtype == torch.int32 and cu_seqlens.diff().max() <= longest and query.is_contiguous()
         unused = torch.zeros(query.size(1), len(query))
-        return mix(query, key, value, bounds, causal).contiguous(), unused, *(unused.clone() for _ in range(3))
+        return mix(query, key, value, cu_seqlens, causal).contiguous(), unused, *(unused.clone() for _ in range(3))
 
-    def backward(upstream, query, key, value, out, sums, bounds, _, __, ___, dropout, causal, *args, **options):
+    def backward(upstream, query, key, value, out, sums, cu_seqlens, _, __, ___, dropout, causal, *args, **options):
         with ThreadPoolExecutor(1) as thread:  # autograd is off in the thread of a kernel
-            return thread.submit(differentiate, upstream, (query, key, value), bounds, causal).result()
+            return thread.submit(differentiate, upstream, (query, key, value), cu_seqlens, causal).result()
 
-    def differentiate(upstream, inputs, bounds, causal):
+    def differentiate(upstream, inputs, cu_seqlens, causal):
         inputs = [each.detach().requires_grad_() for each in inputs]
-        return tuple(each.contiguous() for each in torch.autograd.grad(mix(*inputs, bounds, causal), inputs, upstream))
+        return tuple(
+            each.contiguous() for each in torch.autograd.grad(mix(*inputs, cu_seqlens, causal), inputs, upstream)
+        )
 
     monkeypatch.setattr(attention, "_cpu_attention", attention._gpu_attention)
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -223,7 +228,7 @@ def test_cosine_falls_to_a_tenth_and_wsd_holds_until_its_decay():
 
 def test_the_micro_batch_follows_the_memory_and_divides_the_step_evenly():
     def chosen(rows, recomputes):
-        need = Training("pretrain", SHAPE, 32, 48).estimate(Device("cpu", 0), rows, recomputes).bytes
+        need = TrainingMemory("pretrain", SHAPE, 32, 48).estimate(Device("cpu", 0), rows, recomputes).bytes
         engine = engine_of(rows=48, precision="fp32", memory_gb=(need + 9) / 0.85 / GIB)
         return engine.micro_rows, engine.fit.recomputes
 

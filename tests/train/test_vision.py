@@ -22,7 +22,7 @@ from tokenloom.tasks.model.sources import read_vision_config
 from tokenloom.tasks.model.vision import read_vision_decoder
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.train.config import Placement
+from tokenloom.tasks.train.config import Topology
 from tokenloom.tasks.train.launch import TrainerGroup
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pack_conversations, settings_of, sft_job
@@ -152,7 +152,7 @@ def test_the_export_is_a_llava_model_that_gives_our_ids_pixels_and_logits(seeing
 
     ours = read_vision_decoder(folder, read_vision_config(folder))
     ids, seen = ours.embed_images(inputs["input_ids"], torch.tensor(list(b"".join(batch.images[0])), dtype=torch.uint8))
-    logits = ours.logits(ours(ids, torch.arange(ids.size(1))[None], seen=seen))
+    logits = ours.logits(ours(ids, torch.arange(ids.size(1))[None], image_embeds=seen))
     torch.testing.assert_close(logits, theirs(**inputs).logits, atol=1e-4, rtol=0)
 
 
@@ -179,7 +179,7 @@ def test_a_run_that_trains_the_encoder_resumes_to_the_same_weights(seeing, learn
 def test_two_ranks_agree_with_one_though_one_may_get_no_image(seeing, unbroken, parallel):
     recipe = seeing(f"sees-{parallel}", *SHORT, "vlm_sft.ranks=2", f"vlm_sft.parallel={parallel}")
     pack_conversations(recipe, "vlm_sft")
-    with TrainerGroup(settings_of(Placement, recipe.vlm_sft)) as ranks:
+    with TrainerGroup(settings_of(Topology, recipe.vlm_sft)) as ranks:
         found = list(ranks.stream(sft_job(recipe, "vlm_sft")))
     ours, alone = ([each.values["loss"] for each in metrics[1:]] for metrics in (found, unbroken[1]))
     assert ours == pytest.approx(alone, rel=1e-3)

@@ -46,13 +46,13 @@ def probe(
     as_json: AsJson = False,
 ) -> None:
     """Show how often the model that RL starts from solves its problems. Stores nothing."""
-    from tokenloom.tasks.rl import session
+    from tokenloom.tasks.rl import grpo
 
     loaded = load(recipe, overrides)
     if not loaded.rl:
         raise RecipeError("The recipe has no `rl`, and so no problems to probe. Add that stage.")
     stage_of(loaded.filled(restarting=("rl",)), "rl").preflight(pending=())
-    found = session.probe(loaded, problems)
+    found = grpo.probe(loaded, problems)
     if as_json:
         print(json.dumps(asdict(found) | {"pass_rate": found.pass_rate._asdict(), "warnings": found.warnings}))
         return

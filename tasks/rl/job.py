@@ -1,4 +1,4 @@
-"""Hands RL's weights from the trainer to the sampler in memory, so that neither waits for the store.
+"""What RL's sampler and trainer are given: the job, and the hand-over of weights in memory, which spares the store.
 
 The flow's process opens a few files that live in memory, and its workers inherit them. Each is a *slot* for one
 version, as a safetensors file in the sampler's precision. The sampler is at most `max_lag` versions behind, and is done
@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import xxhash
 
 from tokenloom.storage.store import Checksum
+from tokenloom.tasks.model.samples import Sampling
+from tokenloom.tasks.train.config import Topology, TrainSetup
 
 _EMPTY = 0  # version 0 is the starting model, which the sampler loads itself
 _NUMBER_BYTES = 8
@@ -56,6 +58,24 @@ class Handover:
 
     def _mark(self, slot: int, version: int) -> None:
         os.pwrite(self.index, version.to_bytes(_NUMBER_BYTES), _NUMBER_BYTES * slot)
+
+
+@dataclass(frozen=True)
+class RlJob:
+    """RL, as its sampler and its trainer get it. `longest` counts the tokens of the longest prompt and its answer."""
+
+    setup: TrainSetup
+    sampling: Sampling
+    group_size: int
+    max_lag: int
+    patience: int
+    handover: Handover
+    sampler: Topology
+    trainer: Topology
+    kl: float = 0.0
+    checkpoint_every: int = 20
+    groups: int = 1
+    longest: int = 1024
 
 
 @contextmanager

@@ -4,7 +4,7 @@
     score k      trajectories.parquet ──rewards──> scores.parquet
     train k      both files ──trainer──> update.json, and version k + 1 for the sampler
 
-`Rollouts` samples and grades, and stores nothing, which is all that `tokenloom probe` needs. `Session` adds the
+`Rollouts` samples and grades, and stores nothing, which is all that `tokenloom probe` needs. `Grpo` adds the
 trainer and the store. The sampler and the trainer run in worker processes, and are in `workers.py`.
 """
 
@@ -27,11 +27,11 @@ from tokenloom.tasks.common.workers import Log, WorkerGroup
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
 from tokenloom.tasks.rewards.answers import with_opened_reasoning
 from tokenloom.tasks.rewards.rewards import Rate, Rewards, pass_rate
-from tokenloom.tasks.rl.curriculum import Curriculum, Posed
+from tokenloom.tasks.rl.curriculum import BatchProblems, Curriculum
+from tokenloom.tasks.rl.job import RlJob, open_handover
 from tokenloom.tasks.rl.problems import EncodedProblem, count_problems, load_problems
 from tokenloom.tasks.rl.screening import screening_of
-from tokenloom.tasks.train.config import Placement, RlJob
-from tokenloom.tasks.train.handover import open_handover
+from tokenloom.tasks.train.config import Topology
 from tokenloom.tasks.train.prepare import train_setup
 from tokenloom.tasks.train.start import StageModel
 
@@ -71,12 +71,12 @@ class Rollouts(ExitStack):
             block.max_lag,
             block.patience,
             self.enter_context(open_handover(block.max_lag)),
-            block.kl,
-            block.checkpoint_every,
-            block.groups,
+            sampler=Topology(block.sampler.device or block.device, block.sampler.ranks),
+            trainer=Topology(block.trainer.device or block.device, block.trainer.ranks),
+            kl=block.kl,
+            checkpoint_every=block.checkpoint_every,
+            groups=block.groups,
             longest=max(len(each.prompt) for each in problems.in_order) + block.max_new_tokens,
-            sampler=Placement(block.sampler.device or block.device, block.sampler.ranks),
-            trainer=Placement(block.trainer.device or block.device, block.trainer.ranks),
         )
         self._rewards = self.enter_context(Rewards(block.reward, block.sandbox, prompter.chat))
         self._sampler = self._add_workers("sampler", "tokenloom.tasks.rl.workers:SamplerRank", block.sampler)
@@ -131,7 +131,7 @@ class Rollouts(ExitStack):
         return self.push(WorkerGroup(name, target, job, world_size=block.ranks, on_log=on_log, descriptors=inherited))
 
 
-class Session(Rollouts):
+class Grpo(Rollouts):
     """One run of RL. Each method does only what the store still lacks, so a task can be retried."""
 
     def __init__(self, recipe: Recipe, on_log: Callable[[Log], None] | None = None) -> None:
@@ -167,7 +167,7 @@ class Session(Rollouts):
         """Brings the trainer up to the last stored update, which also gives the sampler the versions before it."""
         self._trainer.call("replay", version)
 
-    def rollout(self, batch: int) -> Posed:
+    def rollout(self, batch: int) -> BatchProblems:
         """Samples a batch from exactly version `batch - max_lag`, not the newest, so that timing changes nothing."""
         version = max(0, batch - self.block.max_lag)
         with self.timeline.span("rollout", batch):
