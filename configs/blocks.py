@@ -113,11 +113,16 @@ def _matching(pattern: str, wanted: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _condition(value: Any, check: Callable[[Any], Any]) -> Any:
-    try:
-        return check(str(value) if isinstance(value, date) else value)
-    except ValidationError:  # which would have a line for each member of the union
-        raise ValueError("should be one value, a list of values, or {min: NUMBER, max: NUMBER}") from None
+def _one_of(wanted: str) -> WrapValidator:
+    """Gives a union one error message, where pydantic has a line for each member."""
+
+    def validate(value: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(str(value) if isinstance(value, date) else value)
+        except ValidationError:
+            raise ValueError(f"should be {wanted}") from None
+
+    return WrapValidator(validate)
 
 
 def _listed(value: Any) -> Any:
@@ -184,7 +189,14 @@ _LITERAL, _COLUMN = r"(?:[^{}]|\{\{|\}\})*+", r"\{[^{}:!]+\}"
 _Format = Annotated[str, _matching(f"({_LITERAL}{_COLUMN})+{_LITERAL}", "text with columns in braces, such as {task}")]
 _Value = bool | int | float | str
 _Range = Annotated[dict[Literal["min", "max"], Score], Field(min_length=1)]
-_Condition = Annotated[_Value | Annotated[list[_Value], Field(min_length=1)] | _Range, WrapValidator(_condition)]
+_Condition = Annotated[
+    _Value | Annotated[list[_Value], Field(min_length=1)] | _Range,
+    _one_of("one value, a list of values, or {min: NUMBER, max: NUMBER}"),
+]
+HeldOut = Annotated[
+    Annotated[list[Location], Field(min_length=1)] | Literal["all", "by_file"],
+    _one_of("a list of names such as [my-repo], `all` or `by_file`"),
+]
 
 
 class DatasetBlock(Block):

@@ -49,6 +49,7 @@ AS_TYPED = (
     "path",
     "revision",
     "split",
+    "held_out",
     "wandb",
 )
 """Keys of names and paths. YAML would read `007` as 7, `1.10` as 1.1 and `2026_01` as 202601."""

@@ -17,6 +17,7 @@ from tokenloom.configs.blocks import (
     CountOrAll,
     Edition,
     FunctionName,
+    HeldOut,
     Holdout,
     KeptOut,
     Labels,
@@ -112,6 +113,13 @@ class SourceBlock(Block):
     """The most passes over the source that may be made to reach its share. Each repeat is reshuffled."""
     filters: FiltersBlock = FiltersBlock()
     """Which of the source's texts or files to drop before they are tokenized."""
+    held_out: HeldOut | None = None
+    """Hold out a list of this source's repositories or paths, `all` of it, or `mixture.holdout` drawn `by_file`."""
+
+    @property
+    def held_out_names(self) -> list[str]:
+        """The globs of what is held out by name, in place of a drawn share."""
+        return self.held_out if isinstance(self.held_out, list) else ["*"] if self.held_out == "all" else []
 
     @property
     def needs(self) -> tuple[str, ...] | None:
@@ -257,6 +265,10 @@ class MixtureBlock(Block):
         return self.decontaminate if isinstance(self.decontaminate, DecontaminateBlock) else None
 
     @property
+    def holds_out(self) -> bool:
+        return bool(self.holdout) or any(source.held_out_names for source in self.sources.values())
+
+    @property
     def is_local(self) -> bool:
         return not (self.scheduler or self.slurm)
 
@@ -294,9 +306,13 @@ class MixtureBlock(Block):
         return {name: source.share for name, source in self.sources.items()}
 
     def check_quotas(self, phases: Phases) -> None:
-        """Raises `ValueError` unless each source has a token, and the shards are few enough."""
-        if starved := [name for name, share in (total_quotas(phases) or self.shares).items() if not share]:
-            raise ValueError(f"leaves {starved[0]} no token. Raise its share or `total_tokens`")
+        """Raises `ValueError` unless each source that is trained on has a token, and the shards are few enough."""
+        for name, share in (total_quotas(phases) or self.shares).items():
+            if self.sources[name].held_out == "all":
+                if share:
+                    raise ValueError(f"gives a share to {name}, which has `held_out: all`. Remove one")
+            elif not share:
+                raise ValueError(f"leaves {name} no token. Raise its share or `total_tokens`")
         if (least := math.ceil(row_count(phases, self.seq_len) / MAX_SHARDS)) > self.shard_rows:
             raise ValueError(f"has over {MAX_SHARDS:,} shards. Raise `shard_rows` to {least} or more")
 

@@ -75,7 +75,7 @@ class Recipe(Block):
     @property
     def measures_held_out(self) -> bool:
         """Whether `evaluate` reads the mixture's held-out documents."""
-        return bool(self.evaluate and self.evaluate.held_out_bytes and self.mixture and self.mixture.holdout)
+        return bool(self.evaluate and self.evaluate.held_out_bytes and self.mixture and self.mixture.holds_out)
 
     @property
     def mixture_name(self) -> str:

@@ -139,7 +139,7 @@ def _first_pass(folder: MixtureFolder, mixture: MixtureBlock) -> Plan:
         return first_pass.covered if unit == "tokens" else first_pass.percent_read
 
     with progress("tokenize", goal, unit, done()) as bar:
-        while first_pass.covered != first_pass.total:
+        while not first_pass.is_complete:
             running |= {tasks.tokenize.submit(group): group for group in in_groups(wave)}
             if not running:
                 raise DamagedError("A piece was deleted during the run. Run again to tokenize it anew.")

@@ -240,7 +240,8 @@ class Manifest:
 
     @property
     def quotas(self) -> dict[str, int]:
-        return {name: source.quota for name, source in self.sources.items()}
+        """The tokens of each source that is trained on."""
+        return {name: source.quota for name, source in self.sources.items() if source.quota}
 
 
 def shard_name(number: int) -> str:
@@ -323,7 +324,7 @@ class MixtureFolder(StageFolder):
         raise TokenloomError(f"{self.location} is not finished. Materialize that mixture first.")
 
     def held_out(self, manifest: Manifest, source: str) -> Ragged:
-        """Returns the ids of a source's held-out documents."""
+        """Returns the ids of a source's held-out documents. Only those of edition 1 may have FIM spans."""
         with damage_remedy(f"Delete {self.store.location(self.marker)}, and materialize that mixture again."):
             table = read_table(self.store, self.validation_key(source), manifest.sources[source].validation)
         return Ragged.from_arrow(table["input_ids"])

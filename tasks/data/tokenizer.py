@@ -138,16 +138,21 @@ def prepend_scheme(parsed: dict[str, Any]) -> str | None:
 
 def texts_of(document: Ids, vocabulary: Vocabulary) -> list[str]:
     """Returns a text, or the content of each of a repository's files, with fill-in-the-middle undone."""
+    return [content for _, content in files_of(document, vocabulary)]
+
+
+def files_of(document: Ids, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """Returns the path and content of each of a document's files. A text is one file without a path."""
     special, ids = vocabulary.special_tokens, document[:-1]
     if not len(ids) or ids[0] != special.repo_name:
-        return [vocabulary.decode(ids)]
+        return [("", vocabulary.decode(ids))]
     spans = []
     for entry in _split(ids, special.file_sep)[1:]:
         segments = _split(entry, special.fim_prefix, special.fim_suffix, special.fim_middle)
         head, *parts = (vocabulary.text_after(special.file_sep, each) for each in segments)
         path, _, content = head.partition("\n")
         spans.append((path, parts[0] + parts[2] + parts[1] if parts else content))
-    return ["".join(text for _, text in file) for _, file in groupby(spans, itemgetter(0))]
+    return [(path, "".join(text for _, text in file)) for path, file in groupby(spans, itemgetter(0))]
 
 
 def _split(ids: Ids, *separators: int) -> list[Ids]:

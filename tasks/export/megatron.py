@@ -34,12 +34,12 @@ def export_megatron(mixture: MixtureFolder, folder: Path) -> dict[Path, int]:
     # Megatron takes the `eos_token` of `AutoTokenizer` for the end of a document.
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": vocabulary.names["end_of_text"]}
     whole = {"tokenizer.json": tokenizer, "tokenizer_config.json": json.dumps(config).encode()}
-    names = [f"{source}.{kind}" for source in manifest.sources for kind in ("bin", "idx")] + list(whole)
+    names = [f"{source}.{kind}" for source in manifest.quotas for kind in ("bin", "idx")] + list(whole)
     ends = {source: [np.array([quota])] for source, quota in manifest.quotas.items()}  # the quota cuts a document
     shards = Prefetcher(lambda number: checked_shard(mixture, manifest, number), len(manifest.shards), 1)
     with staged([folder / name for name in names]) as paths, closing(shards), ExitStack() as held:
         path_of, bar = dict(zip(names, paths, strict=True)), progress("export", len(manifest.shards), "shards")
-        files = {source: held.enter_context(path_of[f"{source}.bin"].open("wb")) for source in manifest.sources}
+        files = {source: held.enter_context(path_of[f"{source}.bin"].open("wb")) for source in manifest.quotas}
         advance = held.enter_context(bar).advance
         for rows in map(shards.__getitem__, range(len(manifest.shards))):
             for index, (number, offset) in enumerate(zip(rows.source.tolist(), rows.offset.tolist(), strict=True)):
@@ -48,8 +48,9 @@ def export_megatron(mixture: MixtureFolder, folder: Path) -> dict[Path, int]:
                 file.write(rows.ids[index][1:].astype(dtype).tobytes())  # the first id is the last of another row
             at = np.flatnonzero(rows.ids.values == manifest.end_of_text)
             row = np.searchsorted(rows.ids.bounds, at, "right") - 1
-            for number, source in enumerate(rows.names):
-                ends[source].append((rows.offset[row] + at - rows.ids.bounds[row])[rows.source[row] == number])
+            for source, found in ends.items():
+                is_its = rows.source[row] == rows.names.index(source)
+                found.append((rows.offset[row] + at - rows.ids.bounds[row])[is_its])
             advance()
         for source, found in ends.items():
             path_of[f"{source}.idx"].write_bytes(_index(np.unique(np.concatenate([[0], *found])), dtype))

@@ -37,7 +37,7 @@ from tokenloom.tasks.mixture.holdout import REPOSITORY_TOKENS, Pool, digest_of, 
 from tokenloom.tasks.mixture.minhash import SIGNATURE_BYTES, NearDuplicates, signature
 from tokenloom.tasks.mixture.profile import LARGEST_REPOSITORIES, Z_95, largest_first, warnings_of
 from tokenloom.tasks.mixture.sources import Source, sources_of
-from tokenloom.tasks.mixture.splits import judged_files
+from tokenloom.tasks.mixture.splits import judged_files, named_files, unmatched_message
 from tokenloom.tasks.mixture.tokenize import Encoder
 
 LOCAL_BYTES = 500_000_000
@@ -67,6 +67,8 @@ class SourceAudit:
     held_out_tokens: int
     held_out: dict[str, int]
     """The largest of the sample's held-out texts and files, with their tokens."""
+    held_out_repositories: dict[str, int]
+    """The repositories of which the sample holds out the most, with those tokens."""
     read_before: int
     """The tokens that the mixture's ancestors trained on."""
 
@@ -112,10 +114,11 @@ def audit(folder: MixtureFolder, mixture: MixtureBlock) -> Audit:
     for source in sources:
         filters = source.filters(decontaminator, classifier_of(folder, mixture, source, lists))
         samples.append(_Sample(source, lists.sources[source.name], filters, vocabulary, ancestors))
-    digests = held_out_digests([[each.pool] for each in samples], sources[0].held_out_share)
+    digests = held_out_digests([[each.pool] for each in samples], [source.held_out_share for source in sources])
     for each in samples:
         each.hold_out(digests)
-    largest_total = min(int(each.most_tokens(mixture) / mixture.shares[each.source.name]) for each in samples)
+    shares = zip(samples, mixture.shares.values(), strict=True)
+    largest_total = min(int(each.most_tokens(mixture) / share) for each, share in shares if share)
     quotas = mixture.quotas or mixture.quotas_of(largest_total)
     return Audit([each.audit(quotas[each.source.name], mixture) for each in samples], largest_total)
 
@@ -193,9 +196,13 @@ class _Sample:
         ]
         digest, place, tokens, repository, size = np.array(rows, np.int64).reshape(-1, 5).T
         marks = Marks(digest, place, digest, tokens)
-        files, times = judged_files(self.source, ancestors, marks, repository, size > REPOSITORY_TOKENS)
+        named = named_files(self.source, [each.name for each in self._kept], [each.path for each in self._kept])
+        files, times = judged_files(
+            self.source, ancestors, marks, repository, size > REPOSITORY_TOKENS, named.sum(0) > 0
+        )
+        self._is_matched = (named & files["is_fixed"]).any(1)
         files["tokens"] = [self._tokens([each]) for each in self._kept]
-        return Pool.of(files, self.source.held_out_share, times > 0), (times > 0).tolist()
+        return Pool.of(files, self.source.held_out_share, times > 0, len(sizes)), (times > 0).tolist()
 
     def hold_out(self, digests: Indexes) -> None:
         is_held_out = is_among(self.pool.digests, digests) | np.array([each.is_held_out for each in self._kept], bool)
@@ -302,10 +309,12 @@ class _Sample:
             if block.kind == "repository":
                 repositories[each.name] += round(each.tokens / each.chance)
         largest = largest_first(repositories, LARGEST_REPOSITORIES)
-        holds_nothing_out = bool(self.source.holdout) and not self._held_out
+        holds_nothing_out = bool(self.source.holdout) and not (self._held_out or block.held_out_names)
         warnings = warnings_of(name, block, max(1, self._available), largest, languages, holds_nothing_out)
-        margin, used = self._margin(), min(1.0, quota / max(1, self._available))
-        if mixture.total_tokens != "all" and (self._available - margin) * block.epochs < quota:
+        if self._is_read_whole and self._rate == 1 and (message := unmatched_message(self.source, self._is_matched)):
+            warnings.append(message)
+        margin, used = self._margin(), 1.0 if block.held_out_names else min(1.0, quota / max(1, self._available))
+        if quota and mixture.total_tokens != "all" and (self._available - margin) * block.epochs < quota:
             verb = "is" if (self._available + margin) * block.epochs < quota else "may be"
             warnings.insert(
                 0,
@@ -321,8 +330,10 @@ class _Sample:
         profile = SourceProfile(
             self._available, margin, self._bytes, round(self._bytes * used), largest, examples, warnings
         )
-        held_out = Counter[str]()
+        held_out, of_repositories = Counter[str](), Counter[str]()
         for each in self._held_out:
+            if block.kind == "repository":
+                of_repositories[masked(each.name)] += round(each.tokens / each.chance)
             held_out[masked("/".join(filter(None, [each.name, each.path])))] += each.tokens
         return SourceAudit(
             name,
@@ -335,5 +346,6 @@ class _Sample:
             profile,
             self._tokens(self._held_out),
             largest_first(held_out, LARGEST_REPOSITORIES),
+            largest_first(of_repositories, LARGEST_REPOSITORIES),
             self._read_before,
         )

@@ -26,7 +26,8 @@ _CLASSIFIER_SAMPLE_CHARS = 40_000_000
 
 def make_tokenizer(block: TokenizerBlock, sources: Sequence[Source], lists: FileLists) -> bytes:
     if block.train:
-        return train_tokenizer(block.train, units_of(sources, lists))
+        trained_on = [source for source in sources if source.block.held_out != "all"]
+        return train_tokenizer(block.train, units_of(trained_on, lists))
     return load_tokenizer(str(block.load), sources[0].edition)
 
 

@@ -68,7 +68,7 @@ def piece_key(source: Source, unit: Unit, tokenizer: str, decontaminator: str) -
 def tokenizer_key(block: TrainTokenizerBlock, sources: Sequence[Source]) -> str:
     if sources[0].edition == 1:
         return fingerprint([block.model_dump(), {each.name: _sample_settings_1(each) for each in sources}])[:16]
-    samples = list(map(_sample, sources))
+    samples = [_sample(source) for source in sources if source.block.held_out != "all"]
     key = {"version": 2, "samples": samples, "vocab_size": block.vocab_size, "sample_chars": block.sample_chars}
     return fingerprint(key)[:16]
 
@@ -105,7 +105,7 @@ def _sample(source: Source) -> dict[str, Any]:
         "version": 2,
         "origin": _values(source, _ORIGIN),
         "reading": _reading(source),
-        "holdout": source.holdout,
+        "holdout": [source.holdout, source.block.held_out] if source.block.held_out else source.holdout,
         "unit_bytes": source.unit_bytes,
     }
 

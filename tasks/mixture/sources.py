@@ -23,7 +23,7 @@ from tokenloom.tasks.data.files import backend_of
 from tokenloom.tasks.data.texts import File, Repository, Text
 from tokenloom.tasks.mixture.classifier import Classifier
 from tokenloom.tasks.mixture.filters import Filters, UserFilter
-from tokenloom.tasks.mixture.holdout import digest_of, draws_of, place_of
+from tokenloom.tasks.mixture.holdout import digest_of, draws_of, is_named, place_of
 
 _SMALL_UNIT = 1 / 4  # of `unit_bytes`. Smaller units share a task, up to that size.
 _MOST_UNITS_IN_A_TASK = 128
@@ -73,8 +73,8 @@ class Source:
 
     @property
     def held_out_share(self) -> float:
-        """How much to hold out of the pieces' tokens. Those of edition 1 are without it already."""
-        return 0.0 if self.edition == 1 else self.holdout
+        """How much of the pieces' tokens to draw for the holdout. Those of edition 1 are without it already."""
+        return 0.0 if self.edition == 1 or self.block.held_out_names else self.holdout
 
     def dataset(self) -> Dataset[Text | Repository]:
         return self.reader.open()
@@ -142,7 +142,9 @@ class Source:
         """Yields the documents without what the holdout draws, for samples that are taken before any piece exists."""
 
         def is_undrawn(name: str, file: File) -> bool:
-            if self.block.dataset.folders:
+            if globs := self.block.held_out_names:
+                return not any(is_named(glob, name, file.path) for glob in globs)
+            if self.block.dataset.folders or (self.block.held_out == "by_file" and self.block.kind == "repository"):
                 drawn = place_of(name, file.path)
             else:
                 drawn = place_of(name) if self.block.kind == "repository" else digest_of(file.content or "")

@@ -4,6 +4,8 @@ A piece holds all three kinds, and each kind's extents say which of its tokens t
 held-out documents apart, so all of its files are unread.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,18 +13,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenloom.storage.arrays import Indexes, to_numpy
+from tokenloom.storage.arrays import Indexes, to_arrow, to_numpy
 from tokenloom.storage.mixtures import NO_EXTENTS, Extents
 from tokenloom.storage.pieces import DOCUMENTS, FILES, Piece, read_piece_table
 from tokenloom.storage.store import Store
 from tokenloom.tasks.mixture.ancestors import Ancestors, Marks
 from tokenloom.tasks.mixture.duplicates import Verdicts, documents_of, ranges_of
-from tokenloom.tasks.mixture.holdout import FILE, REPOSITORY_TOKENS, Mask, Pool, draws_of, is_among, place_of
+from tokenloom.tasks.mixture.holdout import FILE, REPOSITORY_TOKENS, Mask, Pool, draws_of, is_among, is_named, place_of
 from tokenloom.tasks.mixture.sources import Source
 
 
 def judged_files(
-    source: Source, ancestors: Ancestors, marks: Marks, repository: Indexes, is_large: Mask
+    source: Source, ancestors: Ancestors, marks: Marks, repository: Indexes, is_large: Mask, named: Mask
 ) -> tuple[NDArray[Any], Indexes]:
     """Returns files as the holdout sees them, and how often the ancestors read each. `repository` hashes its name."""
     files, is_folder = np.empty(len(marks.digest), FILE), bool(source.block.dataset.folders)
@@ -32,10 +34,28 @@ def judged_files(
     times = ancestors.times_read(marks)
     files["digest"], files["tokens"] = marks.digest, marks.tokens
     files["own_draw"] = draws_of(marks.place, source.seed)
-    files["draw"] = np.where(is_large | is_folder, files["own_draw"], draws_of(repository, source.seed))
-    files["is_inherited"] = ancestors.have_held_out(marks, repository) & (times == 0)
+    is_by_file = is_large | is_folder | (source.block.held_out == "by_file")
+    files["draw"] = np.where(is_by_file, files["own_draw"], draws_of(repository, source.seed))
     files["is_barred"] = is_among(marks.place, ancestors.trained) | (times > 0)
+    files["is_fixed"] = ancestors.have_held_out(marks, repository) & (times == 0) | named & ~files["is_barred"]
     return files, times
+
+
+def named_files(source: Source, names: Sequence[str], paths: Sequence[str]) -> Mask:
+    """Returns a row for each glob of the source's `held_out`, which marks the files that it names."""
+    globs = source.block.held_out_names
+    found = [[is_named(glob, name, path) for name, path in zip(names, paths, strict=True)] for glob in globs]
+    return np.array(found, np.bool_).reshape(len(globs), len(names))
+
+
+def unmatched_message(source: Source, is_matched: Mask) -> str | None:
+    """Says which glob of the source's `held_out` gave no file to hold out, if any did."""
+    for glob in itertools.compress(source.block.held_out_names, ~is_matched):
+        return (
+            f"mixture.sources.{source.name}.held_out gives no file to hold out for `{glob}`. None has such a name, "
+            "or the filters dropped them, or an earlier run trained on them. Give names as `audit` shows them."
+        )
+    return None
 
 
 @dataclass(frozen=True)
@@ -50,6 +70,8 @@ class Split:
     is_held_out: Mask
     earlier_epochs: float
     """How often the ancestors trained on those that they read, on average."""
+    is_matched: Mask
+    """For each glob of the source's `held_out`, whether it holds out a file of this piece."""
     unread: Extents = NO_EXTENTS
     read: Extents = NO_EXTENTS
     held_out: Extents = NO_EXTENTS
@@ -63,11 +85,17 @@ class Split:
         if source.block.kind == "repository":
             repository = np.array(list(map(place_of, documents["name"].to_pylist())), np.int64)[of_file]
         is_large = to_numpy(documents["tokens"])[of_file] > REPOSITORY_TOKENS
-        files, times = judged_files(source, ancestors, marks, repository, is_large)
+        named = np.zeros((0, len(of_file)), np.bool_)
+        if source.block.held_out_names:
+            names = documents["name"].take(to_arrow(of_file)).to_pylist()
+            named = named_files(source, names, verdicts.files["path"].to_pylist())
+        files, times = judged_files(source, ancestors, marks, repository, is_large, named.sum(0) > 0)
         files, times = files[is_kept], times[is_kept]
-        is_read, is_held_out = times > 0, files["is_inherited"] | (files["draw"] < share) & ~files["is_barred"]
+        is_read, is_held_out = times > 0, files["is_fixed"] | (files["draw"] < share) & ~files["is_barred"]
         epochs = float(files["tokens"] @ times / max(1, files["tokens"] @ is_read))
-        split = cls(piece, part, Pool.of(files, share, is_read), is_kept, is_read, is_held_out, epochs)
+        pool = Pool.of(files, share, is_read, len(np.unique(repository[is_kept])))
+        is_matched = (named[:, is_kept] & files["is_fixed"]).any(1)
+        split = cls(piece, part, pool, is_kept, is_read, is_held_out, epochs, is_matched)
         return split._with_extents(documents, verdicts.files)
 
     def holding_out(self, store: Store, digests: Indexes) -> "Split":

@@ -34,11 +34,12 @@ from tokenloom.tasks.mixture.listing import freeze_files, list_sources, units_of
 from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS
 from tokenloom.tasks.mixture.shards import parts_of_shards
 from tokenloom.tasks.mixture.sources import Source, sources_of
-from tokenloom.tasks.mixture.splits import Split
+from tokenloom.tasks.mixture.splits import Split, unmatched_message
 from tokenloom.tasks.mixture.survey import PIECES_AT_ONCE
 from tokenloom.tasks.mixture.tokenize import SharedInputs, UnitJob
 
 BARREN_UNITS = 1000
+_UNLIMITED = 2**62  # tokens
 _TASKS_AHEAD = 8  # for each worker
 _LOOK_AHEAD = 4  # with `total_tokens: all`, units are started for this many times the total that is sure so far
 # A repeat shuffles runs of documents. Each run costs a read, so a large source gets runs of this many tokens.
@@ -71,18 +72,35 @@ class FirstPass:
         return sum(min(stream.available, stream.quota) for stream in self._streams)
 
     @property
+    def is_complete(self) -> bool:
+        return self.covered == self.total and all(stream.is_settled for stream in self._streams)
+
+    @property
     def percent_read(self) -> int:
         """How far the source is read that is nearest to its end."""
         return max(100 * len(stream.splits) // max(1, len(stream.units)) for stream in self._streams)
 
     def next_wave(self, workers: int, failures: Mapping[str, BaseException]) -> list[UnitJob]:
-        """Returns the units to start now. Call it whenever one ends, until all is `covered`. `failures` is by key."""
+        """Returns the units to start now. Call it whenever one ends, until it `is_complete`. `failures` is by key."""
         while True:
-            wanted = self._advance_to(self.total, failures) if self.total else self._advance_scarcest(failures)
+            if not (wanted := self._advance_named(failures)):
+                wanted = self._advance_to(self.total, failures) if self.total else self._advance_scarcest(failures)
             jobs = {job.key: job for stream, tokens in wanted for job in stream.next_units(tokens, workers)}
             wave = [job for job in jobs.values() if not find_piece(self._folder.store, job.key)]
             if wave or not jobs:  # otherwise another run has just stored those pieces
                 return wave
+
+    def _advance_named(self, failures: Mapping[str, BaseException]) -> list[tuple["StreamBuilder", int]]:
+        """Reads to its end each source that names what it holds out, since those files may be anywhere in it."""
+        named = [stream for stream in self._streams if stream.source.block.held_out_names]
+        for stream in named:
+            stream.advance(_UNLIMITED, failures)
+        if unfinished := [(stream, _UNLIMITED) for stream in named if not stream.is_exhausted]:
+            return unfinished
+        for stream in named:
+            if message := unmatched_message(stream.source, np.any([split.is_matched for split in stream.splits], 0)):
+                raise TooLittleData(message)
+        return []
 
     def _advance_to(self, goal: int, failures: Mapping[str, BaseException]) -> list[tuple["StreamBuilder", int]]:
         """Takes in the stored pieces, and returns the tokens that are wanted of each stream.
@@ -104,7 +122,8 @@ class FirstPass:
             if any(stream.available < tokens for stream, tokens in wanted):
                 return wanted
             for stream, tokens in wanted:
-                if total < goal and stream is not scarcest:  # how far it got towards the goal depends on timing
+                # How far it got towards the goal depends on timing, unless it was read to its end for its names.
+                if total < goal and stream is not scarcest and not stream.source.block.held_out_names:
                     stream.go_back_to(tokens)
             if self._hold_out():
                 continue
@@ -116,12 +135,12 @@ class FirstPass:
         """Chooses what is held out of the pieces so far. Returns whether any is new, which may change every size."""
         if not all(stream.is_settled for stream in self._streams):
             pools = [[split.pool for split in stream.splits] for stream in self._streams]
-            digests = held_out_digests(pools, self._streams[0].source.held_out_share)
+            digests = held_out_digests(pools, [stream.source.held_out_share for stream in self._streams])
             for stream in self._streams:
                 stream.hold_out(digests)
             return True
         mixture = self._mixture
-        has_all_been_read = all(stream.tokens and not stream.unread for stream in self._streams)
+        has_all_been_read = all(stream.tokens and not stream.unread for stream in self._streams if stream.share)
         if mixture.ancestors and mixture.follows_latest and has_all_been_read:
             raise NothingNew(
                 f"The sources hold nothing that {mixture.ancestors[-1]} or a mixture before it has not read."
@@ -157,7 +176,7 @@ class FirstPass:
 
     def freeze_plan(self) -> Plan:
         mixture = self._mixture
-        assert self.covered == self.total
+        assert self.is_complete
         if mixture.reuses_fitted:
             keep_fitted(self._folder, mixture)
         plan = Plan(
@@ -210,7 +229,7 @@ class StreamBuilder:
     @property
     def allowed_total(self) -> int:
         """The largest mixture of which the tokens so far are the source's share."""
-        return int(self.available / self.share)
+        return int(self.available / self.share) if self.share else _UNLIMITED
 
     def _job(self, number: int) -> UnitJob:
         return UnitJob.of(self._shared, self.source, number, self.units[number])
@@ -232,7 +251,7 @@ class StreamBuilder:
             return False
         self._check_file_limit(piece)
         self._add(Split.of(self.source, self._ancestors, len(self.splits), piece, self._duplicates.judge(piece)))
-        if len(self.splits) == BARREN_UNITS and not self.tokens:
+        if len(self.splits) == BARREN_UNITS and not any(split.pool.tokens for split in self.splits):
             raise TooLittleData(self.barren_message())
         return True
 

@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.configs.mixture import SourceBlock
-from tokenloom.storage.arrays import IDS, Indexes, Ragged, bounds_of, runs_of, strings_to_arrow, to_arrow, to_numpy
+from tokenloom.storage.arrays import IDS, Ids, Indexes, Ragged, bounds_of, runs_of, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.mixtures import Extents, MixtureFolder, Plan, SourceProfile, SourceSummary, Stream
 from tokenloom.storage.pieces import DOCUMENTS, FILES, HELD_OUT, SPANS, Dropped, Piece, read_piece, read_piece_table
 from tokenloom.storage.records import write_tables
 from tokenloom.storage.store import Store
+from tokenloom.tasks.data.tokenizer import Vocabulary, files_of
 from tokenloom.tasks.mixture.duplicates import DUPLICATE, NEAR_DUPLICATE, Duplicates, Verdicts, documents_of, ranges_of
 from tokenloom.tasks.mixture.filters import EXAMPLES
 from tokenloom.tasks.mixture.plan import windows_at
@@ -73,10 +74,13 @@ def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlo
         counts["in one row"] += int((last <= first).sum())
 
     def held_out() -> Iterator[tuple[Piece, pa.Table]]:
+        if has_fim := block.fim_rate and held_documents:
+            vocabulary = Vocabulary(folder.store.read_checked(folder.tokenizer_key, plan.tokenizer))
         for part, piece, rows, starts in held_documents:
             runs = zip(held.start[held.part == part].tolist(), held.tokens[held.part == part].tolist(), strict=True)
             ids = np.concatenate(list(read_pieces(folder, stream, (PieceRange(part, at, at + n) for at, n in runs))))
-            yield piece, rows.append_column("input_ids", Ragged(ids, np.append(starts, len(ids))).to_arrow())
+            documents = [_without_fim(each, vocabulary) if has_fim else each for each in np.split(ids, starts[1:])]
+            yield piece, rows.append_column("input_ids", Ragged.of(documents).to_arrow())
         # Edition 1's are judged after all training documents, so that of two that are alike the held-out one goes.
         for piece in apart:
             kept = read_piece_table(folder.store, piece, HELD_OUT).drop_columns("digest")
@@ -101,7 +105,7 @@ def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlo
     holds_nothing_out = bool(holdout) and not counts["held out"]
     warnings = warnings_of(name, block, stream.quota, largest, languages, holds_nothing_out)
     shown = {reason: found for reason, found in examples.items() if found}
-    earlier = stream.earlier_tokens
+    earlier, distinct = stream.earlier_tokens, max(1, stream.distinct_tokens)
     return SourceSummary(
         quota=stream.quota,
         tokens=stream.quota,
@@ -109,14 +113,24 @@ def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlo
         held_out_documents=counts["held out"],
         skipped=largest_first(skipped),
         validation=validation,
-        epochs=max(1.0, stream.quota / stream.distinct_tokens),
+        epochs=max(1.0, stream.quota / distinct),
         languages=largest_first(languages),
         licenses=largest_first(licenses),
         fim_spans=counts["spans"],
         fim_spans_in_one_row=counts["in one row"],
         profile=SourceProfile(available, margin, source_bytes, sum(unit_bytes), largest, shown, warnings),
-        line_epochs=None if earlier is None else max(1.0, (earlier + stream.quota) / stream.distinct_tokens),
+        line_epochs=None if earlier is None or not stream.quota else max(1.0, (earlier + stream.quota) / distinct),
     )
+
+
+def _without_fim(document: Ids, vocabulary: Vocabulary) -> Ids:
+    """Returns a repository's ids with each of its files whole."""
+    special = vocabulary.special_tokens
+    if special.fim_prefix not in document:
+        return document
+    files = vocabulary.encode([f"{path}\n{content}" for path, content in files_of(document, vocabulary)], opening=())
+    name = document[: np.argmax(document == special.file_sep)]
+    return np.concatenate([name, np.insert(files.values, files.bounds[:-1], special.file_sep), document[-1:]])
 
 
 def _without_duplicates(held: pa.Table, verdicts: Verdicts) -> pa.Table:

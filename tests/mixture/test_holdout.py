@@ -10,11 +10,16 @@ from hypothesis import strategies as st
 from support import build_mixture, cli, exact_digest, project, write_jsonl, write_repositories
 from undo import Reader, undo_repository
 
+from tokenloom.errors import DataError, RecipeError
+from tokenloom.tasks.export.megatron import export_megatron
 from tokenloom.tasks.mixture import splits
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
 from tokenloom.tasks.mixture.holdout import FILE, Pool, draws_of, held_out_digests, place_of
 from tokenloom.tasks.mixture.trace import Tracer
 from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.stages.resolve import resolve
+from tokenloom.tasks.train.loop import train
+from tokenloom.tasks.train.prepare import pretrain_job
 
 
 def recipe_of(home, *more, kind="repository", **dataset):
@@ -52,7 +57,7 @@ def test_something_is_held_out_and_never_most(sizes_and_copies, share, seed):
     files["digest"], files["tokens"] = np.array(rows).T
     files["own_draw"] = files["draw"] = draws_of(np.array([place_of(str(at)) for at in range(len(rows))]), seed)
     sources = [files[files["digest"] < 3], files]  # what the second holds out, the first loses too
-    held_out = held_out_digests([[Pool.of(each, share, each["is_barred"])] for each in sources], share)
+    held_out = held_out_digests([[Pool.of(each, share, each["is_barred"], 99)] for each in sources], [share] * 2)
     for each in sources:
         assert 0 < each["tokens"][np.isin(each["digest"], held_out)].sum() <= each["tokens"].sum() / 2
 
@@ -136,3 +141,60 @@ def test_trace_and_audit_say_which_files_are_held_out(tmp_path):
     assert {f"r0/{each.path}": each.reason for each in whole.dropped} == dict.fromkeys(held_out, "held out")
     assert (whole.fate, next(tracer.document(min(held_out))).fate) == ("trained", "held out")
     assert "are held out" in cli("audit", tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(("count", "more"), [(4, []), (40, ["mixture.sources.own.held_out=by_file"])])
+def test_few_repositories_are_drawn_by_file_and_so_are_many_on_request(tmp_path, count, more):
+    write_repositories(tmp_path / "own.parquet", repos(count, 160 // count))
+    for seed in range(3):
+        settings = [f"name=s{seed}", f"mixture.seed={seed}", "mixture.holdout=0.25", "mixture.unit_bytes=1M", *more]
+        found = sides(recipe_of(tmp_path, *settings, files=f"{tmp_path}/own.parquet"))
+        trained, held_out = ({name.partition("/")[0] for name in side} for side in found)
+        assert len(held_out & trained) > count / 2
+
+
+@pytest.mark.parametrize("origin", ["folders", "files"])
+def test_what_is_named_is_held_out_whole_with_its_copies_however_little_is_trained_on(tmp_path, origin):
+    found = repos(30, 3)
+    found["r7"]["tests/a/t.py"] = code("test", 2)
+    for files in found.values():
+        files["copy.py"] = found["r2"]["m0.py"]
+    write_repos(tmp_path, found)
+    write_repositories(tmp_path / "own.parquet", found)
+    settings = ["mixture.sources.own.held_out=[r2, '*/tests']", "mixture.sources.own.fim_rate=1"]
+    dataset = {"files": f"{tmp_path}/own.parquet"} if origin == "files" else {}
+    recipe = recipe_of(tmp_path, *settings, "mixture.total_tokens=2000", **dataset)
+    trained, held_out = sides(recipe)
+    named = {"r7/tests/a/t.py", *(f"r2/{path}" for path in found["r2"]), *(f"{name}/copy.py" for name in found)}
+    assert held_out == {name: found[name.partition("/")[0]][name.partition("/")[2]] for name in named}
+    assert trained and set(trained.values()).isdisjoint(held_out.values())
+    stage = stage_of(recipe, "mixture")
+    assert not any("\0fim_" in text for text in Reader(stage.folder).held_out("own"))
+    assert list(stage.audit().sources[0].held_out_repositories)[:2] == ["r2", "r7"]
+
+
+def test_a_name_that_holds_nothing_out_is_refused(tmp_path):
+    write_repos(tmp_path, repos(3, 3))
+    recipe = recipe_of(tmp_path, "mixture.sources.own.held_out=[r1, r]")
+    assert "no file to hold out for `r`" in str(stage_of(recipe, "mixture").audit().sources[0].profile.warnings)
+    with pytest.raises(DataError, match="no file to hold out for `r`"):
+        build_mixture(recipe)
+    with pytest.raises(RecipeError, match="a list of names"):
+        recipe_of(tmp_path, "mixture.sources.own.held_out=r1")
+    with pytest.raises(RecipeError, match="gives a share to own"):
+        recipe_of(tmp_path, "mixture.sources.own.held_out=all")
+
+
+@pytest.mark.parametrize("total", ["all", 500])
+def test_a_source_of_its_own_is_measured_and_neither_it_nor_its_copies_are_trained_on(tmp_path, total):
+    write_repos(tmp_path, found := repos(2, 4))
+    write_files(tmp_path / "newer", newer := {"new.py": code("new", 2), "copy.py": found["r0"]["m1.py"]})
+    source = f"mixture.sources.newer={{held_out: all, kind: repository, dataset: {{folders: {tmp_path}/newer}}}}"
+    recipe = resolve(recipe_of(tmp_path, source, "mixture.holdout=0", f"mixture.total_tokens={total}"))
+    trained, _ = sides(recipe)
+    stage = stage_of(recipe, "mixture")
+    assert trained and set(trained.values()).isdisjoint(newer.values())
+    assert list(map(undo_repository, Reader(stage.folder).held_out("newer"))) == [("newer", newer)]
+    assert set(stage.audit().sources[1].held_out) == {"newer/new.py", "newer/copy.py"}
+    assert [path.name for path in export_megatron(stage.folder, tmp_path / "out")] == ["own"]
+    assert any("newer" in key for key in list(train(pretrain_job(recipe)))[-1].values)

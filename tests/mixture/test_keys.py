@@ -22,7 +22,7 @@ HASHED_OTHERWISE = {
 }
 NO_MATTER = {
     "used once pieces exist": "total_tokens seq_len shard_rows turn_rows share epochs filters.drop_duplicates "
-    "phases holdout ancestors ancestor_rows follows_latest",
+    "phases holdout held_out ancestors ancestor_rows follows_latest",
     "where and how fast": "name reuse_fitted cache_pieces workers scheduler slurm",
     "not for a source": "dataset.image_folder dataset.allow_images_from dataset.mix dataset.weight dataset.origin",
     "blocks of other keys": "sources dataset filters",

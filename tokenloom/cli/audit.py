@@ -60,9 +60,10 @@ def _lines(source: "SourceAudit") -> Iterator[str]:
         title = "largest repositories" + ("" if source.is_read_whole else " in the sample")
         rows = [(printable(name), f"{n:,}", f"{n / profile.available:.2%}") for name, n in profile.repositories.items()]
         yield "\n" + columns([(title, "tokens", "share"), *rows])
-    if any(source.held_out):
-        rows = [(printable(name), f"{n:,}", f"{n / source.held_out_tokens:.2%}") for name, n in source.held_out.items()]
-        yield "\n" + columns([("largest held out", "tokens", "share"), *rows])
+    for title, held_out in (("held out of", source.held_out_repositories), ("largest held out", source.held_out)):
+        if any(held_out):
+            rows = [(printable(name), f"{n:,}", f"{n / source.held_out_tokens:.2%}") for name, n in held_out.items()]
+            yield "\n" + columns([(title, "tokens", "share"), *rows])
     if not source.skipped:
         yield "\n  Nothing is dropped."
         return
