@@ -36,6 +36,7 @@ from tokenloom.configs.blocks import (
 from tokenloom.configs.quotas import Phases, row_count, token_quotas, total_quotas
 
 MAX_SHARDS = 100_000  # their five-digit names sort in order
+_UNUSED_SPAN_CHARS = 2000  # of a source without FIM, so that its pieces' keys do not follow `seq_len`
 
 
 class SelectBlock(Block):
@@ -107,8 +108,10 @@ class SourceBlock(Block):
     """Make one document of each language of a repository."""
     fim_rate: Rate = 0.0
     """The share of files that are rearranged for fill-in-the-middle (FIM) training."""
-    fim_span_chars: Count = 2000
-    """The longest fill-in-the-middle span, in characters. About `seq_len` keeps most spans within one row."""
+    fim_span_chars: Count | None = None
+    """The longest FIM span, in characters. The default is `seq_len`, which keeps most spans within one row."""
+    fim_line_rate: Rate = 0.75
+    """The share of FIM spans whose middle is the rest of a line or a few lines. The others are cut anywhere."""
     epochs: Annotated[Count, Field(le=1000)] = 1
     """The most passes over the source that may be made to reach its share. Each repeat is reshuffled."""
     filters: FiltersBlock = FiltersBlock()
@@ -296,6 +299,15 @@ class MixtureBlock(Block):
     def reuses_fitted(self) -> bool:
         has_folders = any(source.dataset.folders for source in self.sources.values())
         return has_folders if self.reuse_fitted is None else self.reuse_fitted
+
+    def with_fim_spans(self) -> Self:
+        """Returns the block with each source's `fim_span_chars`. Code has about three characters to a token."""
+
+        def chars(source: SourceBlock) -> int:
+            return source.fim_span_chars or (self.seq_len if source.fim_rate else _UNUSED_SPAN_CHARS)
+
+        sources = {name: source.filled(fim_span_chars=chars(source)) for name, source in self.sources.items()}
+        return self.filled(sources=sources)
 
     def quotas_of(self, total_tokens: int) -> dict[str, int]:
         return token_quotas(self.shares, total_tokens)

@@ -114,6 +114,8 @@ class Recipe(Block):
         if hasattr(block, "kept_out"):
             wanted = bool(sets) if block.decontaminate is None else block.decontaminate
             block = block.filled(decontaminate=wanted, kept_out=sets if wanted else {})
+        if isinstance(block, MixtureBlock):
+            block = block.with_fim_spans()
         if isinstance(block, ScreenedBlock) and block.check_references is None:
             block = block.filled(check_references=not getattr(self, stage).reward.function)
         if stage in ("sft", "rl") and self.sample and block.dataset.is_sampled:

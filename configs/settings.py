@@ -36,6 +36,8 @@ def changed_settings(recipe: Recipe, stage: str, stored: Settings) -> list[str]:
 
 def migrated(recipe: Recipe, stage: str, stored: Settings, edition: int) -> Settings:
     """Returns stored settings, with the value that each key had which their edition did not store."""
+    with_fim = [key.removesuffix(".fim_rate") for key in stored if key.endswith(".fim_rate") and stored[key]]
+    stored = {f"{source}.fim_line_rate": 0.0 for source in with_fim} | dict(stored)
     if edition > 1:
         return stored
     if stage == "evaluate":  # right answers failed under those defaults, so they are graded again under today's

@@ -16,7 +16,6 @@ mixture:
       share: 75%
       kind: repository  # A record has `repo_path` and `files`.
       fim_rate: 50%  # Of the files, rearranged for fill-in-the-middle.
-      fim_span_chars: 160  # About `seq_len`.
       dataset: {files: "quickstart://stdlib.parquet"}  # Or your checkouts, {folders: repos/*}, or {hub: ORG/NAME}.
       # `tokenloom audit` shows what filters drop. Some that suit checkouts:
       # filters: {drop_vendored: true, drop_generated: true, quality: true, near_duplicates: 0.8}

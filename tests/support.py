@@ -54,7 +54,8 @@ mixture:
   workers: 1
   tokenizer: {train: {vocab_size: 400}}
   sources:
-    code: {share: 0.75, kind: repository, fim_rate: 0.5, fim_span_chars: 60, dataset: {files: code.parquet}}
+    code: {share: 0.75, kind: repository, fim_rate: 0.5, fim_span_chars: 60, fim_line_rate: 0,
+      dataset: {files: code.parquet}}
     web: {share: 0.25, dataset: {files: web.jsonl}}
 model: {layers: 1, width: 32, heads: 2}
 pretrain: {batch_rows: 8, checkpoint_every: 5, learning_rate: 3e-3, threads: 1, device: cpu}

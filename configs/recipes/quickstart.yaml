@@ -18,6 +18,7 @@ mixture:
       kind: repository
       fim_rate: 0.5
       fim_span_chars: 160
+      fim_line_rate: 0
       dataset: {files: "quickstart://stdlib.parquet"}
     prose:
       share: 0.25

@@ -45,7 +45,7 @@ _ORIGIN = tuple(f"dataset.{key}" for key in ("files", "folders", "hub", "config"
 def piece_key(source: Source, unit: Unit, tokenizer: str, decontaminator: str) -> str:
     """Returns the key of a unit's piece, given the digests of the tokenizer and of what is kept out.
 
-    Shares, `seq_len`, `holdout` and `near_duplicates`' threshold are not in it, so other mixtures reuse a piece.
+    Shares, `holdout` and `near_duplicates`' threshold are not in it, so other mixtures reuse a piece.
     """
     url = re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", unit.file.url)  # a Hub file's version is its hash, in any revision
     identity = url, unit.file.size, unit.file.version, unit.start, unit.end
@@ -62,6 +62,8 @@ def piece_key(source: Source, unit: Unit, tokenizer: str, decontaminator: str) -
         "classifier": source.classifier,
         "has_signatures": bool(source.block.filters.near_duplicates),
     }
+    if source.fim_line_rate:  # without such middles, the tokens are still those of version 2
+        key |= {"version": 3, "fim_line_rate": source.fim_line_rate}
     return fingerprint(key)[:32]
 
 

@@ -76,6 +76,10 @@ class Source:
         """How much of the pieces' tokens to draw for the holdout. Those of edition 1 are without it already."""
         return 0.0 if self.edition == 1 or self.block.held_out_names else self.holdout
 
+    @property
+    def fim_line_rate(self) -> float:
+        return self.block.fim_line_rate if self.block.fim_rate and self.edition > 1 else 0.0
+
     def dataset(self) -> Dataset[Text | Repository]:
         return self.reader.open()
 

@@ -104,6 +104,11 @@ def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlo
     largest = largest_first(repositories, LARGEST_REPOSITORIES)
     holds_nothing_out = bool(holdout) and not counts["held out"]
     warnings = warnings_of(name, block, stream.quota, largest, languages, holds_nothing_out)
+    if 2 * counts["in one row"] < counts["spans"]:
+        warnings.append(
+            f"Only {counts['in one row'] / counts['spans']:.0%} of the FIM spans of {name} lie within one row. Lower "
+            f"mixture.sources.{name}.fim_span_chars, or raise mixture.seq_len."
+        )
     shown = {reason: found for reason, found in examples.items() if found}
     earlier, distinct = stream.earlier_tokens, max(1, stream.distinct_tokens)
     return SourceSummary(

@@ -9,6 +9,7 @@ fill-in-the-middle (FIM) span lies among them. A document is a run of segments, 
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -47,6 +48,8 @@ from tokenloom.tasks.mixture.sources import Document, Source, with_files
 
 _BATCH_CHARS = 2**20
 _FIM_SEED_CHARS = 256  # with the path and the length, enough to tell files apart
+_INDENT = re.compile(r"[ \t]*")
+_FURTHER_LINES = (0, 0, 0, 0, 1, 2, 3, 4)  # of a middle, after the rest of its first line
 
 
 @dataclass(frozen=True)
@@ -261,10 +264,11 @@ class Encoder:
         key = (self._source.seed, "fim", file.path, len(content), content[:_FIM_SEED_CHARS])
         if not block.fim_rate or not content or chance(seed := seed_of(*key)) >= block.fim_rate:
             return [special.file_sep], [header + content]
+        assert block.fim_span_chars
         special_ids: list[int] = []
         texts: list[str] = []
         for span, bits in zip(fim_spans(content, block.fim_span_chars), seeds(seed), strict=False):
-            start, end = sorted([(bits >> 32) % (len(span) + 1), (bits & 0xFFFFFFFF) % (len(span) + 1)])
+            start, end = fim_middle(span, bits, self._source.fim_line_rate)
             special_ids += special.file_sep, special.fim_prefix, special.fim_suffix, special.fim_middle
             texts += header, span[:start], span[end:], span[start:end]
         return special_ids, texts
@@ -306,6 +310,26 @@ def fim_spans(content: str, limit: int) -> Iterator[str]:
         yield content[start:end]
         start = end
     yield content[start:]
+
+
+def fim_middle(span: str, seed: int, line_rate: float) -> tuple[int, int]:
+    """Returns where a span's middle starts and ends.
+
+    At `line_rate` it is what an editor asks for. The cursor is at a line's start, after its indentation or within it,
+    and the middle runs to the end of that line or of a later one. Otherwise both cuts are anywhere.
+    """
+    if not line_rate or chance(seed, "lines") >= line_rate:
+        start, end = sorted([(seed >> 32) % (len(span) + 1), (seed & 0xFFFFFFFF) % (len(span) + 1)])
+        return start, end
+    within = (seed >> 32) % len(span)
+    line = span.rfind("\n", 0, within) + 1
+    start = (line, _end_of(_INDENT, span, line), within)[(seed >> 16 & 0xFFFF) % 3]
+    further = _FURTHER_LINES[seed % len(_FURTHER_LINES)]
+    return start, _end_of(re.compile(rf"[^\r\n]*(?:[\r\n]+[^\r\n]+){{0,{further}}}"), span, start)
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return found.end() if (found := pattern.match(text, start)) else start
 
 
 def _table(rows: list[Any], bounds: Indexes, **types: type) -> pa.Table:

@@ -32,7 +32,7 @@ UNIT = Unit(DataFile("a", "a", 1, "1"), 0, 1)
 
 @pytest.fixture
 def source(tmp_path):
-    return Source.of(project(tmp_path).mixture, "web")
+    return Source.of(project(tmp_path, "mixture.sources.code.fim_line_rate=null").mixture, "code")
 
 
 def with_other(source, key):
