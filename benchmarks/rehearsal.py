@@ -39,6 +39,7 @@ from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import read_part, read_prepared, run_folder
 from tokenloom.tasks.data.decontaminate import CONTAMINATED, HELD_OUT
+from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.packing import SECRET
@@ -209,7 +210,7 @@ def check_planted(recipe: Recipe) -> None:
         check(name, text, tally.dropped.get(SECRET, 0), tally.dropped.get(CONTAMINATED, 0))
     held_out = sum(tally.dropped.get(HELD_OUT, 0) for tally in prepared.sets.values())
     print(f"{'':6} SFT left out {held_out} conversations for RL's held-out problems")
-    text = "".join(text for each in stage_of(recipe, "rl").preview().examples for text, _ in each.stretches)
+    text = "".join(text for each in preview_of(stage_of(recipe, "rl")).examples for text, _ in each.stretches)
     counts = read_problem_counts(run_folder(recipe, "rl"))
     check("rl", text, counts.secrets, counts.contaminated)
 

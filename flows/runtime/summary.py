@@ -12,7 +12,7 @@ from tokenloom.storage.runs import recipe_key
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.tasks import Artifacts
-from tokenloom.tasks.reports.summary import stored_recipe, summary_lines, summary_page
+from tokenloom.tasks.reports.summary import headline, stored_recipe, summary_lines, summary_page
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import stages_of
 
@@ -37,8 +37,8 @@ def publish_summary(recipe: Recipe, done: Sequence[Stage] | None = None, problem
                 recipe_key(recipe.name), json.dumps(as_data(recipe), ensure_ascii=False, indent=1).encode()
             )
         when = f"{len(stages)} of {len(recipe.stages)} stages" if is_partial else "its end"
-        headline = () if is_partial else stages[-1].headline()
-        run_artifacts(recipe, when, is_partial).page("summary", summary_page(recipe, stages, problem), headline)
+        result = () if is_partial else headline(stages[-1])
+        run_artifacts(recipe, when, is_partial).page("summary", summary_page(recipe, stages, problem), result)
         if done is None:
             lines = summary_lines(stages, "tokenloom", stored_recipe(recipe))
             get_run_logger().info("%s %s\n%s", SUMMARY_OF, recipe.name, "\n".join(lines))

@@ -35,7 +35,7 @@ from tokenloom.storage.records import fingerprint
 from tokenloom.storage.retry import NO_ROOM, default_patience, is_outage, is_s3_error, s3_answer
 from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.common.progress import console
-from tokenloom.tasks.common.text import escaped
+from tokenloom.tasks.common.text import escaped, without_markup
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -122,7 +122,7 @@ class Artifacts:
         stage = folder if isinstance(folder, str) else folder.folder.removeprefix("runs/")
         self._location = None if isinstance(folder, str) else folder.location
         self._notice = f"**Partial:** {escaped(f'{stage} at {when}')}, and not finished." if is_partial else ""
-        self._key, self._description = _key(stage), self._notice or escaped(f"{stage} at {when}")
+        self._key, self._description = _key(stage), f"{'Partial: ' * is_partial}{stage} at {when}"
 
     def picture(self, name: str, png: bytes) -> None:
         self._publish(name, ImageArtifact(image_url=f"data:image/png;base64,{base64.b64encode(png).decode()}"))
@@ -140,7 +140,7 @@ class Artifacts:
 
     def _publish(self, name: str, content: Artifact, headline: Sequence[str] = ()) -> None:
         key = f"{self._key}-{name}"
-        artifact = _of_this_run(content, key, "\n\n".join([self._description, *map(escaped, headline)]))
+        artifact = _of_this_run(content, key, "\n\n".join(map(without_markup, [self._description, *headline])))
         _outbox().put(key, partial(_replace, artifact, self._location))
 
 
@@ -153,7 +153,7 @@ class ProgressArtifacts:
 
     def __call__(self, label: str, share: float, text: str) -> None:
         key = _key("-".join([self._name, *dict.fromkeys([self._stage, label]), "progress"]))
-        bar = _of_this_run(ProgressArtifact(progress=round(100 * share, 1)), key, escaped(f"{label}: {text}"))
+        bar = _of_this_run(ProgressArtifact(progress=round(100 * share, 1)), key, without_markup(f"{label}: {text}"))
         _outbox().put(key, partial(self._send, label, bar))
 
     def _send(self, label: str, bar: ArtifactCreate, client: SyncPrefectClient) -> None:

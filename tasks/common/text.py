@@ -1,6 +1,7 @@
 """Tables and users' text, for Markdown and for the terminal. In both, users' text stays text."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 _CHARACTERS_FENCED = 4000
@@ -9,6 +10,11 @@ _CHARACTERS_FENCED = 4000
 def escaped(label: str) -> str:
     """Escapes a label as one line that cannot turn into markup, a link or an image."""
     return re.sub(r"[\\`*\[\]<>|&!#~:@.$]|\b_|_\b", r"\\\g<0>", printable(" ".join(label.split())))
+
+
+def without_markup(label: str) -> str:
+    """Returns a label for a place that some views show as Markdown and others as it is, so it cannot be escaped."""
+    return re.sub(r"[\\`*\[\]<>]", "", printable(label))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
@@ -45,6 +51,12 @@ def columns(rows: Sequence[Sequence[str]], left: int = 1) -> Columns:
     shown = Columns("\n".join(lines))
     shown.rows = rows
     return shown
+
+
+def paragraph(text: str, width: int = 118) -> str:
+    """Returns the text indented and wrapped for a terminal. No word is broken, since it may be a path or a flag."""
+    wrapper = textwrap.TextWrapper(width, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(printable(text, keep="\n"))
 
 
 def counted(number: int, plural: str) -> str:

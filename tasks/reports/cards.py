@@ -87,11 +87,11 @@ def _mixture(name: str, manifest: Manifest, binding: Binding) -> Iterator[str]:
     total, rows = sum(manifest.quotas.values()), []
     for source, each in manifest.sources.items():
         key = f"mixture.sources.{source}.dataset"
-        counts = f"{each.quota / total:.2%}", f"{each.tokens:,}", f"{each.documents:,}", f"{each.epochs:.3g}"
+        counts = f"{each.quota / total:.2%}", f"{each.tokens:,}", f"{each.documents:,}", f"{each.epochs:.2f}"
         rows.append((source, _origin(binding, key), *counts))
     yield f"### Mixture {escaped(name)}"
     yield table(("source", "data", "share", "tokens", "documents", "epochs"), rows, left=2)
-    if line := [f"{source} {each.line_epochs:.3g}" for source, each in manifest.sources.items() if each.line_epochs]:
+    if line := [f"{source} {each.line_epochs:.2f}" for source, each in manifest.sources.items() if each.line_epochs]:
         yield escaped(f"Epochs with the mixtures that it continues: {', '.join(line)}.")
     sets = ", ".join(dict.fromkeys([*binding.kept_out, *decontaminated_against(binding)]))
     yield escaped(

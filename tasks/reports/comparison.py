@@ -4,12 +4,12 @@ Runs that differ only in `seed`, `mixture.seed` and names form a *group*, which 
 in pictures. `runs.py` reads the runs, and `comparison_report.py` shows the result.
 """
 
+import itertools
 import statistics
 import string
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +23,6 @@ from tokenloom.storage.stages import Input
 from tokenloom.tasks.reports.runs import HELD_OUT_PASS_RATE, MIXTURE_SEED, Points, RunName, StoredRun
 from tokenloom.tasks.stages.sweep import Variant
 
-_MARKS = string.ascii_uppercase
 _POINTS = 200
 _HELD_OUT_KEYS = (
     *("edition", "dataset", "holdout", "seq_len", "overlong"),
@@ -41,7 +40,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     """Runs that differ only in their seeds. Its `name` has a `*` where theirs differ."""
 
     mark: str
@@ -81,19 +80,12 @@ class Best:
 
 
 @dataclass(frozen=True)
-class Line:
-    run: str
-    group: Group
-    points: Points
-
-
-@dataclass(frozen=True)
 class Chart:
     """One metric of one stage, with a line for each run."""
 
     stage: str
     metric: str
-    lines: tuple[Line, ...]
+    lines: dict[StoredRun, Points]
 
     @property
     def axis(self) -> str:
@@ -146,15 +138,14 @@ class Comparison:
         return found
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[SeedGroup]:
+        """Each has its own mark: A to Z, then A1 to Z1, and so on."""
+        marks = (f"{letter}{lap or ''}" for lap in itertools.count() for letter in string.ascii_uppercase)
         return [
-            Group(
-                _MARKS[number % 26] + str(number // 26 or ""), _pattern([self.label(run) for run in runs]), tuple(runs)
-            )
-            for number, runs in enumerate(_grouped(self.runs))
+            SeedGroup(next(marks), _pattern(list(map(self.label, runs))), tuple(runs)) for runs in _grouped(self.runs)
         ]
 
-    def group_of(self, run: StoredRun) -> Group:
+    def group_of(self, run: StoredRun) -> SeedGroup:
         return next(group for group in self.groups if run in group.runs)
 
     @property
@@ -171,15 +162,16 @@ class Comparison:
                 names.setdefault(name, {}).update(dict.fromkeys(model.scores))
         return {model: list(scores) for model, scores in names.items() if scores}
 
-    def changes(self, run: StoredRun, model: str) -> tuple[str, dict[str, Change]]:
-        """Returns the first run's model of that name, or else its last, and each rate's paired change from it."""
-        first = self.runs[0]
-        if run is first or not first.models:
-            return "", {}
-        name = model if model in first.models else next(each for each in reversed(self.scores) if each in first.models)
-        before, after = first.models[name].scores, run.models[model].scores
-        found = {key: change for key, score in after.items() if (change := score.change_from(before.get(key)))}
-        return f"{self.label(first)}/{name}", found
+    def baseline(self, model: str) -> str | None:
+        """Returns which of the first run's models a model is paired with: that of its name, or else the last."""
+        return next((each for each in (model, *reversed(self.scores)) if each in self.runs[0].models), None)
+
+    def changes(self, run: StoredRun, model: str) -> dict[str, Change]:
+        """Returns each rate's paired change from the baseline."""
+        if run is self.runs[0] or not (baseline := self.baseline(model)):
+            return {}
+        before, after = self.runs[0].models[baseline].scores, run.models[model].scores
+        return {key: change for key, score in after.items() if (change := score.change_from(before.get(key)))}
 
     def best(self) -> Best | None:
         """Ranks the groups by the last model in which they differ, on the first measure that is comparable.
@@ -224,8 +216,7 @@ class Comparison:
             known = dict.fromkeys(name for run in distinct for name in run.stages[stage].curves)
             for metric in (name for wanted in metrics for name in _matching(wanted, known)):
                 found = ((run, run.stages[stage].curves.get(metric)) for run in distinct)
-                lines = (Line(self.label(run), self.group_of(run), _thinned(on)) for run, on in found if on)
-                charts.append(Chart(stage, metric, tuple(lines)))
+                charts.append(Chart(stage, metric, {run: _thinned(points) for run, points in found if points}))
         return charts
 
     def check_metrics(self, metrics: Sequence[str]) -> None:
@@ -311,7 +302,7 @@ class Comparison:
 
 
 def common_start(texts: Sequence[str]) -> str:
-    alike = takewhile(lambda chars: len(set(chars)) == 1, zip(*texts, strict=False))
+    alike = itertools.takewhile(lambda chars: len(set(chars)) == 1, zip(*texts, strict=False))
     return "".join(chars[0] for chars in alike)
 
 

@@ -6,21 +6,23 @@ In every table a run is a row, so that more runs make it longer and not wider.
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from textwrap import TextWrapper
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
 
 from tokenloom.storage.evaluations import Score
-from tokenloom.tasks.common.text import columns, escaped, printable, table
-from tokenloom.tasks.reports.comparison import Comparison, Group, Spread
+from tokenloom.tasks.common.text import escaped, paragraph, printable, table
+from tokenloom.tasks.reports.comparison import Comparison, SeedGroup, Spread
 
 CURVES = ("loss", "reward", "held_out_loss/", "bits_per_byte/", "held_out_pass_rate")
+_COLUMN_WIDTH = 25  # that of a rate with its interval
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """The first column names a run or a group. The others hold numbers, unless it `is_text`."""
 
     title: str
@@ -30,16 +32,22 @@ class Table:
 
 
 def comparison_lines(comparison: Comparison, width: int) -> Iterator[str]:
-    """Yields the comparison for a terminal of that width."""
-    for each in _tables(comparison):
-        yield printable(each.title)
-        for part in _parts(each, width):
-            yield columns(list(zip(*part, strict=True)), len(part) if each.is_text else 1) + "\n"
-    if len(comparison.runs) > 1 and not comparison.settings:
-        yield "The runs have the same settings.\n"
-    wrap = TextWrapper(width, "  ", "    ", break_on_hyphens=False, break_long_words=False).fill
+    """Yields the comparison for a terminal of that width. A table with many columns is shown a few at a time."""
+    console = Console(width=width, markup=False, emoji=False, highlight=False, color_system=None)
+    for title, header, rows, is_text in _tables(comparison):
+        yield printable(title)
+        at_once = max(1, (width - max(len(row[0]) for row in [header, *rows])) // _COLUMN_WIDTH)
+        for start in range(1, len(header), at_once):
+            names, *cells = ([printable(each) for each in (row[0], *row[start:][:at_once])] for row in [header, *rows])
+            others = (Column(name, justify="left" if is_text else "right", overflow="fold") for name in names[1:])
+            shown = RichTable(Column(names[0], no_wrap=len(names) > 2, overflow="fold"), *others, box=None)
+            for row in cells:
+                shown.add_row(*row)
+            with console.capture() as captured:
+                console.print(shown)
+            yield captured.get()
     for title, lines in _remarks(comparison).items():
-        yield from (title, *(wrap(printable(line)) for line in lines), "")
+        yield from (title, *(paragraph(line, width) for line in lines), "")
 
 
 def comparison_page(comparison: Comparison) -> str:
@@ -54,7 +62,7 @@ def comparison_page(comparison: Comparison) -> str:
 def comparison_data(comparison: Comparison, metrics: Sequence[str]) -> dict[str, Any]:
     """Returns the comparison as plain JSON values."""
 
-    def spreads(group: Group) -> dict[str, Any]:
+    def spreads(group: SeedGroup) -> dict[str, Any]:
         return {
             model: {name: asdict(spread) for name in names if (spread := group.spread(model, name))}
             for model, names in comparison.scores.items()
@@ -72,7 +80,7 @@ def comparison_data(comparison: Comparison, metrics: Sequence[str]) -> dict[str,
                 for name, each in run.models.items()
             },
             "changes": {
-                name: {score: asdict(change) for score, change in comparison.changes(run, name)[1].items()}
+                name: {score: asdict(change) for score, change in comparison.changes(run, name).items()}
                 for name in run.models
             },
         }
@@ -83,7 +91,8 @@ def comparison_data(comparison: Comparison, metrics: Sequence[str]) -> dict[str,
         for each in comparison.groups
     ]
     curves = [
-        {"stage": each.stage, "metric": each.metric, "x": each.axis, "runs": {on.run: on.points for on in each.lines}}
+        {"stage": each.stage, "metric": each.metric, "x": each.axis}
+        | {"runs": {comparison.label(run): points for run, points in each.lines.items()}}
         for each in comparison.charts(metrics)
     ]
     return {
@@ -109,14 +118,14 @@ def comparison_picture(comparison: Comparison, metrics: Sequence[str] = CURVES) 
     figure.set_layout_engine("constrained")
     for number, chart in enumerate(charts, 1):
         axes = figure.add_subplot(rows, 2, number, title=f"{chart.stage}: {chart.metric}", xlabel=chart.axis)
-        for line in chart.lines:
-            at = groups.index(line.group)
+        for run, points in chart.lines.items():
+            at = groups.index(group := comparison.group_of(run))
             style = {"color": f"C{at % 10}", "linestyle": ("-", "--", ":", "-.")[at // 10 % 4], "linewidth": 1}
-            (drawn,) = axes.plot(*np.transpose(line.points), marker="." if len(line.points) < 30 else "", **style)
-            legend[f"{line.group.mark}  {line.group.name}".replace("$", r"\$")] = drawn
-        low = min(y for line in chart.lines for _, y in line.points)
+            (drawn,) = axes.plot(*np.transpose(points), marker="." if len(points) < 30 else "", **style)
+            legend[f"{group.mark}  {group.name}".replace("$", r"\$")] = drawn
+        low = min(y for points in chart.lines.values() for _, y in points)
         # A long curve's first tenth sets no top, or a loss's first fall would fill the panel.
-        high = max(y for line in chart.lines for _, y in line.points[len(line.points) // 10 :])
+        high = max(y for points in chart.lines.values() for _, y in points[len(points) // 10 :])
         if high > low:
             axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
     labels = sorted(legend)
@@ -125,33 +134,23 @@ def comparison_picture(comparison: Comparison, metrics: Sequence[str] = CURVES) 
 
 
 def _tables(comparison: Comparison) -> Iterator[Table]:
-    runs, settings = comparison.runs, comparison.settings
-    labels = [f"{comparison.group_of(run).mark} {comparison.label(run)}" for run in runs]
-    if settings:
-        rows = [[label, *(_setting(values[at]) for values in settings.values())] for at, label in enumerate(labels)]
+    labels = {run: f"{comparison.group_of(run).mark} {comparison.label(run)}" for run in comparison.runs}
+    if settings := comparison.settings:
+        rows = [
+            [label, *map(_setting, values)] for label, *values in zip(labels.values(), *settings.values(), strict=True)
+        ]
         yield Table("Settings that differ", ["run", *settings], rows, is_text=True)
     for model, names in comparison.scores.items():
-        scored = [
-            (label, run.models[model].scores) for label, run in zip(labels, runs, strict=True) if model in run.models
-        ]
-        rows = [[label, *(_score(scores.get(name)) for name in names)] for label, scores in scored]
+        scored = {run: run.models[model].scores for run in comparison.runs if model in run.models}
+        rows = [[labels[run], *(_score(scores.get(name)) for name in names)] for run, scores in scored.items()]
         yield Table(f"Scores of {model}", ["run", *names], rows)
-        changes = {
-            label: comparison.changes(run, model)
-            for label, run in zip(labels, runs, strict=True)
-            if model in run.models
-        }
-        if paired := [name for name in names if any(name in found for _, found in changes.values())]:
-            rows = [
-                [label, *(str(found.get(name, "-")) for name in paired)]
-                for label, (_, found) in changes.items()
-                if found
-            ]
-            yield Table(
-                f"Change in points from {max(base for base, _ in changes.values())}, paired", ["run", *paired], rows
-            )
+        changes = {run: found for run in scored if (found := comparison.changes(run, model))}
+        if paired := [name for name in names if any(name in found for found in changes.values())]:
+            rows = [[labels[run], *(str(found.get(name, "-")) for name in paired)] for run, found in changes.items()]
+            base = f"{comparison.label(comparison.runs[0])}/{comparison.baseline(model)}"
+            yield Table(f"Change in points from {base}, paired", ["run", *paired], rows)
         if comparison.has_seeds:
-            rates = {name for _, scores in scored for name, score in scores.items() if score.interval}
+            rates = {name for scores in scored.values() for name, score in scores.items() if score.interval}
             rows = []
             for group in comparison.groups:
                 spreads = {name: group.spread(model, name) for name in names}
@@ -162,8 +161,9 @@ def _tables(comparison: Comparison) -> Iterator[Table]:
 
 
 def _remarks(comparison: Comparison) -> dict[str, list[str]]:
+    are_alike = len(comparison.runs) > 1 and not comparison.settings
     remarks = {
-        "Notes": comparison.notes(),
+        "Notes": ["The runs have the same settings."] * are_alike + comparison.notes(),
         "Caveats": comparison.caveats(),
         "Warnings": comparison.warnings(),
         "Incomplete runs": comparison.problems(),
@@ -185,14 +185,3 @@ def _spread(spread: Spread | None, is_rate: bool, seeds: int) -> str:
         return "-"
     numbers = (f"{each:{'.1%' if is_rate else '.4f'}}" for each in (spread.mean, spread.deviation) if each is not None)
     return " ± ".join(numbers) + (f" (of {spread.count})" if spread.count < seeds else "")
-
-
-def _parts(shown: Table, width: int) -> list[list[Sequence[str]]]:
-    """Splits a table's columns into as many parts as the width takes. Each part repeats the first column."""
-    first, *others = zip(*(map(printable, row) for row in (shown.header, *shown.rows)), strict=True)
-    parts: list[list[Sequence[str]]] = []
-    for column in others:
-        if not parts or sum(2 + max(map(len, each)) for each in (*parts[-1], column)) > width:
-            parts.append([first])
-        parts[-1].append(column)
-    return parts

@@ -17,12 +17,16 @@ def report_page(run: str, evaluation: Evaluation) -> str:
 
 
 def samples_page(folder: EvaluationFolder, evaluation: Evaluation) -> str:
-    """Shows the first sample that passed and the first that failed, of each measurement."""
-    parts = []
+    """Shows a sample that passed and one that failed, of each measurement. Each is of a new problem if possible."""
+    parts, shown = [], set[str]()
     for model in evaluation.models:
         for measurement, name in model.results.items():
-            firsts = {each.passed: each for each in reversed(folder.result_folder(name).samples()) if each.ids}
-            for passed, sample in sorted(firsts.items(), reverse=True):
+            samples = folder.result_folder(name).samples()
+            for passed in (True, False):
+                if not (alike := [each for each in samples if each.ids and each.passed == passed]):
+                    continue
+                sample = next((each for each in alike if each.task_id not in shown), alike[0])
+                shown.add(sample.task_id)
                 parts += [
                     f"### {escaped(f'{model.name}, {measurement}')}: a sample that {'passed' if passed else 'failed'}",
                     fenced(f"Problem {sample.task_id}\n\n{sample.prompt}"),

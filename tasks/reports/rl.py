@@ -73,7 +73,7 @@ class Monitor(ExitStack):
         pictures = {"curves": plot_curves(history)}
         tables: dict[str, list[dict[str, Any]]] = {
             "figures": [
-                {"figure": _TITLES[name], "value": round(newest[name], 6), "of": f"batch {batch:,}"}
+                {"figure": _TITLES[name], "value": float(f"{newest[name]:.4g}"), "of": f"batch {batch:,}"}
                 for name in _TITLES
                 if name in newest
             ],

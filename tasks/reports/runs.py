@@ -5,7 +5,7 @@ No recipe is needed. A run's stages are its own, and those of other runs that it
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,15 +18,29 @@ from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, ModelScores, Score
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
-from tokenloom.storage.runs import RunFolder, Snapshot, read_metrics
+from tokenloom.storage.runs import Measurement, RunFolder, Snapshot, read_metrics
 from tokenloom.storage.stages import Binding, Input, StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import counted
+from tokenloom.tasks.stages.checks import changed_stages
 
 Points = list[tuple[float, float]]
 
 MIXTURE_SEED = "mixture.seed"
 HELD_OUT_PASS_RATE = "held-out pass rate"
+TRAINERS_BITS = "trainer's bits per byte"
+
+
+def held_out_scores(stage: str, measured: Measurement) -> tuple[Score, ...]:
+    """Returns a trainer's held-out figures, under the names that every report gives them."""
+    values = measured.values
+    if stage == "rl":
+        interval = (values["low"], values["high"]) if "low" in values else None
+        return (Score(HELD_OUT_PASS_RATE, values["pass rate"], interval),) if values else ()
+    return (
+        *(Score(f"held-out loss, {name}", loss) for name, loss in values.items()),
+        *(Score(f"{TRAINERS_BITS}, {name}", bits) for name, bits in measured.bits_per_byte.items()),
+    )
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,10 @@ class RunName:
     changed: tuple[str, ...] = ()
     recipe: Recipe | None = field(default=None, compare=False)
     """It tells which keys an earlier release left unsaid."""
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RunName":
+        return cls(recipe.store, recipe.name, recipe.mixture_name, recipe.stages, changed_stages(recipe), recipe)
 
 
 @dataclass(frozen=True)
@@ -72,18 +90,6 @@ class StoredStage:
     @property
     def step(self) -> int:
         return max(self.folder.steps_taken(), self.model.standing.step if self.model else 0)
-
-    def scores(self) -> Iterator[Score]:
-        """Yields the last held-out measurement of a finished stage."""
-        if not (self.model and self.model.standing.held_out):
-            return
-        last = self.model.standing.held_out[-1]
-        if self.folder.stage != "rl":
-            yield from (Score(f"held-out loss, {name}", loss) for name, loss in last.values.items())
-            yield from (Score(f"trainer's bits per byte, {name}", bits) for name, bits in last.bits_per_byte.items())
-        elif last.values:
-            interval = (last.values["low"], last.values["high"]) if "low" in last.values else None
-            yield Score(HELD_OUT_PASS_RATE, last.values["pass rate"], interval)
 
 
 @dataclass(frozen=True)
@@ -195,7 +201,10 @@ class StoredRun:
             self.settings[name]["rl.batches"] = stage.model.standing.step
             if stage.step > stage.model.standing.step:
                 self._note_unfinished(name, stage.folder, f", and is scored at batch {stage.model.standing.step:,}")
-        self.models[name] = ScoredStage(stage.model.digest, {score.name: score for score in stage.scores()})
+        scores = {
+            each.name: each for last in stage.model.standing.held_out[-1:] for each in held_out_scores(name, last)
+        }
+        self.models[name] = ScoredStage(stage.model.digest, scores)
 
     def _read_evaluation(self, folder: EvaluationFolder) -> None:
         if not (binding := folder.binding()):

@@ -1,32 +1,23 @@
-"""`Stage`: all that commands and flows ask of a stage of a recipe, whatever its kind.
+"""`Stage`: what the store holds of one stage of a recipe, and whether work on it may start.
 
 A stage owns one folder of the store. Its first attempt *binds* that folder to the stage's settings and to the digests
 of its inputs, and from then on any other settings or inputs are refused, so that a name always stands for one result.
 The work itself is done by the stage's flow, within `Stage.attempt`. `registry.py` maps names to subclasses.
 """
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tokenloom.configs.blocks import EDITION
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import changed_settings, kept_values, migrated, stage_settings, with_stored
 from tokenloom.errors import ChangedError, DataError, NothingNew, Notice, RecipeError, restart
-from tokenloom.storage.arrays import Ids
 from tokenloom.storage.locks import lock
-from tokenloom.storage.runs import Tally
 from tokenloom.storage.stages import Binding, Input, StageFolder
 from tokenloom.tasks.common.user_code import UserFunction
-from tokenloom.tasks.model.flops import Workload
-from tokenloom.tasks.model.memory import Machine, MemoryEstimate
-from tokenloom.tasks.stages.registry import REGISTRY
 
 
 @dataclass(frozen=True)
@@ -72,8 +63,8 @@ class StageStatus:
     state: Literal["done", "missing", "unfinished", "failed", "changed"]
     progress: str
     location: str
-    problem: str | None
-    missing_shards: list[int]
+    problem: str | None = None
+    missing_shards: list[int] = field(default_factory=list)
     needs_change: bool = False
     """Whether it would fail again, unless the recipe or its data is corrected."""
 
@@ -84,31 +75,6 @@ class Check:
 
     run: Callable[[], object]
     remedy: str = ""
-
-
-@dataclass(frozen=True)
-class Example:
-    """A training example as text, in stretches that are each supervised or not."""
-
-    label: str
-    stretches: list[tuple[str, bool]]
-
-    @classmethod
-    def of(cls, label: str, decode: Callable[[Ids], str], ids: Ids, supervised: NDArray[np.bool_]) -> "Example":
-        edges = [0, *(np.flatnonzero(np.diff(supervised)) + 1).tolist(), len(ids)]
-        return cls(
-            label, [(decode(ids[start:end]), bool(supervised[start])) for start, end in itertools.pairwise(edges)]
-        )
-
-
-@dataclass(frozen=True)
-class Preview:
-    """A stage's examples as the model gets them."""
-
-    examples: Iterator[Example]
-    tallies: Callable[[], dict[str, Tally]] = dict
-    """Reads all records, and counts what became of them. It is empty for a mixture, which has its own report."""
-    has_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,9 +110,6 @@ class Stage(ABC):
         """Returns the recipe with the stage's defaults that follow from its model and data, which it may read."""
         return self.recipe
 
-    def missing_shards(self) -> list[int]:
-        return []
-
     def dependencies(self) -> list[str]:
         """Returns the names of the recipe's stages that this one builds on. Restarting one of them restarts this.
 
@@ -168,30 +131,6 @@ class Stage(ABC):
     def verification(self, arguments: str) -> Iterable[Check]:
         """Returns a check for each stored object. `arguments` is the recipe as typed, for commands in remedies."""
         return ()
-
-    def plan(self) -> Iterable[str]:
-        """Returns the stage's lines in `tokenloom plan`, without downloading anything."""
-        return [self.title]
-
-    def workload(self) -> Workload | None:
-        """Returns the stage's line in the plan's table of compute, if it trains a model."""
-        return None
-
-    def fits(self, machine: Machine) -> Iterable[tuple[str, MemoryEstimate]]:
-        """Returns, by label, how much each of the stage's workers does at once. Raises `TooLarge`, or `Unknown`."""
-        return ()
-
-    def summary(self) -> Iterable[str]:
-        """Returns the stage's lines in the summary that ends a run."""
-        return [f"{self.title}: {self.progress()}"]
-
-    def headline(self) -> list[str]:
-        """Returns the finished stage's result for a run that ends with it. The UI shows 30 characters of a line."""
-        return [next(iter(self.summary()))]
-
-    def preview(self) -> Preview:
-        """Returns the stage's first examples. It needs only the tokenizer, and stores nothing."""
-        raise RecipeError(f"{self.name} trains on nothing. Name another stage.")
 
     def notices(self, arguments: str = "RECIPE") -> list[Notice]:
         """Returns what the user should know though it stops nothing, such as that frozen inputs have changed."""
@@ -216,10 +155,6 @@ class Stage(ABC):
         return self.recipe.name
 
     # What all stages share.
-
-    @property
-    def title(self) -> str:
-        return REGISTRY[self.name].title
 
     @property
     def is_restarting(self) -> bool:
@@ -291,7 +226,7 @@ class Stage(ABC):
         return not (self.folder.binding() or self.is_done())
 
     def status(self) -> StageStatus:
-        status = StageStatus(self.name, "missing", self.progress(), self.folder.location, None, self.missing_shards())
+        status = StageStatus(self.name, "missing", self.progress(), self.folder.location)
         try:
             self.check_binding()
         except ChangedError as error:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.errors import MATERIALIZE, DamagedError, RecipeError
+from tokenloom.errors import MATERIALIZE, ChangedError, DamagedError, RecipeError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.runs import Checkpoint, built_on
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console, progress
 from tokenloom.tasks.stages.base import Stage
+from tokenloom.tasks.stages.memory import check_memory
 from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.registry import REGISTRY, dependants, required_stage, stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -48,6 +49,7 @@ def preflight(
         pending = [name for name in names if name in anew or shards or not stage_of(recipe, name).is_done()]
         for name in pending:
             stage_of(recipe, name).preflight(pending)
+            check_memory(recipe, name)
             for warning in stage_of(recipe, name).file_warnings():
                 warn(warning)
         if restart:
@@ -57,6 +59,18 @@ def preflight(
     if recipe.pretrain and pending and isinstance(start := start_of(recipe, "pretrain"), Checkpoint) and start.model():
         start.pin(recipe.name)  # now, since its run may go on while the mixture is built
     return pending
+
+
+def changed_stages(recipe: Recipe) -> tuple[str, ...]:
+    """Returns the stages that were started with other settings than the recipe has now."""
+    changed = []
+    with Store(recipe.store).explain_errors("read"):
+        for name in recipe.stages:
+            try:
+                stage_of(recipe, name).check_binding(inputs=False)
+            except ChangedError:
+                changed.append(name)
+    return tuple(changed)
 
 
 def set_aside(recipe: Recipe, name: str) -> list[str]:

@@ -3,8 +3,6 @@
 It binds no inputs: a changed model or problem set is scored anew, beside the stored results.
 """
 
-import sys
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from tokenloom.configs.evaluate import LOADED, EvaluateBlock
@@ -12,17 +10,14 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.errors import MATERIALIZE, RecipeError, Remedy, TokenloomError, error_context
 from tokenloom.storage.evaluations import EvaluationFolder, evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.tasks.common.text import columns, counted
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.problem_sets import read_sets, reader_of
 from tokenloom.tasks.evaluate.inputs import block_of, is_current, sandbox_of, source_of
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
-from tokenloom.tasks.model.memory import Machine, MemoryEstimate, SamplingMemory
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.rewards.rewards import check_sandbox
-from tokenloom.tasks.stages.base import Check, Preview, Stage
-from tokenloom.tasks.stages.machines import USUAL_PROMPT, check_memory
+from tokenloom.tasks.stages.base import Check, Stage
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.stages.sizes import existing_model, planned_model
 
 
 class EvaluateStage(Stage):
@@ -80,68 +75,15 @@ class EvaluateStage(Stage):
                 )
         if block.samples and any(problem.asks_for_code for each in sets.values() for problem in each.problems):
             check_sandbox(sandbox_of(recipe), "evaluate.sandbox")
-        check_memory(self)
 
     def file_warnings(self) -> list[str]:
         sets = self.block.sets.items()
         return [f"evaluate.sets.{name}: {each}" for name, block in sets for each in reader_of(block).left_out()]
 
-    def fits(self, machine: Machine) -> Iterator[tuple[str, MemoryEstimate]]:
-        yield self.name, sampling_fit(self.recipe, self.name, self.recipe.scored_models, machine)
-
     def verification(self, arguments: str) -> Iterator[Check]:
         for result in self.folder.finished_results():
             locations = " and ".join(map(self.folder.store.location, (result.folder, self.folder.marker)))
             yield Check(result.samples, f"Delete {locations}, and run: tokenloom evaluate {arguments}")
-
-    def plan(self) -> Iterator[str]:
-        block = self.block
-        yield self.title
-        yield f"  Scores {', '.join(self.recipe.scored_models)}"
-        if block.sets:
-            scores = ", ".join(f"pass@{k}" for k in block.ks) or "Solutions bits per byte"
-            yield f"  {scores} on {', '.join(block.sets)}"
-        if self.recipe.measures_held_out:
-            yield f"  Bits per byte on about {block.held_out_bytes:,} held-out bytes of each source"
-
-    def summary(self) -> Iterator[str]:
-        evaluation = self.folder.evaluation()
-        assert evaluation
-        yield self.title
-        yield from map(columns, filter(None, [evaluation.rows(), evaluation.change_rows()]))
-        yield textwrap.fill(evaluation.method, 118, initial_indent="  ", subsequent_indent="  ")
-        for caveat in evaluation.caveats():
-            yield textwrap.fill(caveat, 118, initial_indent="  ", subsequent_indent="    ")
-        for model in evaluation.models:
-            yield from (f"  {model.name}: {warning}" for warning in model.warnings)
-        yield f"  Report: {self.folder.store.location(self.folder.report_key)}"
-
-    def headline(self) -> list[str]:
-        evaluation = self.folder.evaluation()
-        assert evaluation
-        last = evaluation.models[-1]
-        rates = [score for score in last.scores if score.interval]
-        lines = [f"{each.name}: {each.value:.1%}" for each in rates] or [f"{each.name}: {each}" for each in last.scores]
-        caveats = [f"Open this for {counted(len(last.caveats), 'caveats')}."] if last.caveats else []
-        return [f"Scores of {last.name}", *lines, *caveats]
-
-    def preview(self) -> Preview:
-        raise RecipeError("evaluate trains on nothing. Its prompts are stored with its samples. Name another stage.")
-
-
-def sampling_fit(
-    recipe: Recipe, stage: str, models: Sequence[str], machine: Machine, ranks: int | None = 1
-) -> MemoryEstimate:
-    """Returns how many samples of the largest model run at once."""
-    block = getattr(recipe, stage)
-    device, _ = machine(block.device, ranks, block.precision, block.memory_gb)
-    configs = (
-        planned_model(recipe, each) if each in recipe.stages else existing_model(recipe, source_of(recipe, each))
-        for each in models
-    )
-    config = max(configs, key=lambda each: each.parameters)
-    tokens = min(config.context, USUAL_PROMPT + block.max_new_tokens)
-    return SamplingMemory(stage, config, tokens, sys.maxsize, block.micro_rows).fit(device)
 
 
 def check_model(recipe: Recipe, model: str, stage: str, key: str) -> None:

@@ -6,11 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.configs.quotas import Phases, row_count, total_quotas
+from tokenloom.configs.quotas import Phases, row_count
 from tokenloom.configs.settings import stage_settings
 from tokenloom.errors import (
     MATERIALIZE,
@@ -23,9 +21,8 @@ from tokenloom.errors import (
     error_context,
     restart,
 )
-from tokenloom.storage.arrays import Ids
 from tokenloom.storage.locks import LockedError, lock
-from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Plan, Unit, mixture_folder
+from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Plan, mixture_folder
 from tokenloom.storage.pieces import check_piece
 from tokenloom.storage.records import fingerprint, read_table, write_record
 from tokenloom.storage.retry import StoreError
@@ -33,30 +30,22 @@ from tokenloom.storage.runs import Checkpoint, RunFolder
 from tokenloom.storage.stages import FAILURE, Binding, Input
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.progress import console
-from tokenloom.tasks.common.text import columns, counted, size_text
+from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.folders import folder_that_reads
-from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.mixture.ancestors import inherited_tokenizer
 from tokenloom.tasks.mixture.audit import Audit, audit
 from tokenloom.tasks.mixture.classifier import examples_reader, read_examples
 from tokenloom.tasks.mixture.clean import PIECES_LOCK
-from tokenloom.tasks.mixture.filters import Filters
-from tokenloom.tasks.mixture.fitting import FITTED, classifier_of, keep_fitted, make_tokenizer, stored_fitted
-from tokenloom.tasks.mixture.listing import changed_sources, list_sources, relocated, units_of
-from tokenloom.tasks.mixture.manifest import phase_table
-from tokenloom.tasks.mixture.plan import row_sources
+from tokenloom.tasks.mixture.fitting import FITTED, keep_fitted
+from tokenloom.tasks.mixture.listing import changed_sources, relocated
 from tokenloom.tasks.mixture.shards import check_shard
-from tokenloom.tasks.mixture.sources import Source, sources_of
+from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.streams import TooLittleData
-from tokenloom.tasks.mixture.tokenize import Encoder, within_token_limit
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
-from tokenloom.tasks.stages.base import Check, Example, Preview, Stage, StageInput
+from tokenloom.tasks.stages.base import Check, Stage, StageInput, StageStatus
 from tokenloom.tasks.train.start import start_of
-
-_STORED_BYTES_PER_TOKEN = 1.2
-_PREVIEW_ROWS = 10_000  # of a mixture whose size is not known yet
 
 
 @dataclass(frozen=True)
@@ -98,6 +87,9 @@ class MixtureStage(Stage):
 
     def missing_shards(self) -> list[int]:
         return sorted(set(range(self.shards)) - self.folder.built_shards())
+
+    def status(self) -> StageStatus:
+        return replace(super().status(), missing_shards=self.missing_shards())
 
     def inputs(self) -> Iterator[StageInput]:
         block = self.block
@@ -283,102 +275,6 @@ class MixtureStage(Stage):
             for extents in filter(None, (stream.extents, stream.held_out, stream.read_before)):
                 yield Check(partial(folder.extents, extents), restart)
             yield from (Check(partial(check_piece, store, part.key)) for part in stream.parts)
-
-    def plan(self) -> Iterator[str]:
-        block, phases = self.block, self.phases
-        yield f"Mixture {self.owner}"
-        if not phases:
-            yield columns([("source", "share"), *((name, f"{each.share:.2%}") for name, each in block.sources.items())])
-            yield "  Its size is all that the sources allow, which `tokenloom audit` estimates."
-            return
-        quotas = total_quotas(phases)
-        rows = {name: sum(math.ceil(each[name] / block.seq_len) for each in phases) for name in quotas}
-        total = sum(quotas.values())
-        sources = [(name, f"{quotas[name] / total:.2%}", f"{quotas[name]:,}", f"{rows[name]:,}") for name in quotas]
-        totals = ("total", "", f"{total:,}", f"{sum(rows.values()):,}")
-        yield columns([("source", "share", "tokens", "rows"), *sources, totals])
-        if block.phases:
-            yield columns(list(phase_table(phases, block.seq_len)))
-        shards = f"{counted(self.shards, 'shards')} of up to {counted(block.shard_rows, 'rows')}"
-        yield f"  {shards}, each row with {block.seq_len:,} tokens"
-        yield f"  Storage: about {size_text(total * _STORED_BYTES_PER_TOKEN)} of shards, and as much again of pieces"
-
-    def summary(self) -> Iterator[str]:
-        folder = self.folder
-        if not (manifest := folder.manifest()):
-            yield f"Mixture {self.owner}: {counted(len(folder.built_shards()), 'shards')} so far, and not finished"
-            return
-        size = f"{counted(manifest.rows, 'rows')} in {counted(len(manifest.shards), 'shards')}"
-        yield f"Mixture: {size}, in {folder.location}"
-        rows = [
-            (name, f"{each.tokens:,}", f"{each.quota:,}", f"{each.documents:,}", f"{each.held_out_documents:,}")
-            for name, each in manifest.sources.items()
-        ]
-        yield columns([("source", "tokens", "quota", "documents", "held out"), *rows])
-        for name, source in manifest.sources.items():
-            if skipped := ", ".join(f"{reason} {count:,}" for reason, count in source.skipped.items()):
-                yield f"  Skipped in {name}: {skipped}"
-            if source.epochs > 1:
-                yield f"  {name} repeats: {source.epochs:.2f} epochs"
-            if source.line_epochs:
-                yield f"  {name} with the mixtures that this one continues: {source.line_epochs:.2f} epochs"
-            yield from (f"  Warning: {warning}" for warning in (source.profile.warnings if source.profile else ()))
-        yield f"  Report: {folder.store.location(folder.report_key)}"
-
-    def preview(self) -> Preview:
-        vocabulary = self.vocabulary()
-        rows = self._first_rows(vocabulary)
-        return Preview(Example.of(label, vocabulary.decode, ids, np.arange(len(ids)) > 0) for label, ids in rows)
-
-    def vocabulary(self) -> Vocabulary:
-        """Returns the stored tokenizer's vocabulary, or else makes the tokenizer without storing it."""
-        folder = self.folder
-        with folder.store.explain_errors("read"):
-            self.check_binding(inputs=False)
-        if stored := stored_fitted(folder, self.block, folder.tokenizer_key):
-            return Vocabulary(stored)
-        sources = sources_of(self.block)
-        return Vocabulary(make_tokenizer(self.block.tokenizer, sources, list_sources(sources)))
-
-    def _first_rows(self, vocabulary: Vocabulary) -> Iterator[tuple[str, Ids]]:
-        """Yields the stored rows, or before there are any, each stream's windows unshuffled and with any duplicates."""
-        folder, block = self.folder, self.block
-        if manifest := folder.manifest():
-            for shard in manifest.shards:
-                rows = folder.read_shard(shard)
-                for at, source in enumerate(rows.source.tolist()):
-                    yield f"row {shard.number * manifest.shard_rows + at}, {rows.names[source]}", rows.ids[at]
-            return
-        decontaminator = Decontaminator.of(block)
-        named = sources_of(block)
-        lists = folder.file_lists() or list_sources(named)
-        sources, streams = units_of(named, lists), []
-        for source, units in sources:
-            filters = source.filters(decontaminator, classifier_of(folder, block, source, lists))
-            streams.append(_windows(source, units, vocabulary, filters, block.seq_len))
-        phases = self.phases or (block.quotas_of(_PREVIEW_ROWS * block.seq_len),)
-        for index in row_sources(phases, block.seq_len, block.turn_rows):
-            if (window := next(streams[index], None)) is None:
-                return
-            yield f"{sources[index][0].name}, before shuffling", window
-
-
-def _windows(
-    source: Source, units: Sequence[Unit], vocabulary: Vocabulary, filters: Filters, seq_len: int
-) -> Iterator[Ids]:
-    """Tokenizes a source a document at a time, and yields each row's worth of tokens as soon as it is there."""
-    found = [np.array([vocabulary.special_tokens.end_of_text], np.int32)]
-    for unit in units:
-        for document in source.undrawn(unit, filters):
-            encoder = Encoder(vocabulary, source, found.append)
-            for each in within_token_limit(source, document, encoder, filters):
-                encoder.add(each)
-            encoder.finish()
-            stream = np.concatenate(found)
-            while len(stream) > seq_len:
-                yield stream[: seq_len + 1]
-                stream = stream[seq_len:]
-            found[:] = [stream]
 
 
 def _tokenizer_digest(location: str, edition: int) -> str:

@@ -3,16 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tokenloom.errors import error_context
 from tokenloom.storage.samples import SampleFolder, sample_folder
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.evaluate.inputs import Source, source_of
-from tokenloom.tasks.evaluate.prompts import PromptBuilder
-from tokenloom.tasks.model.memory import Machine, MemoryEstimate
-from tokenloom.tasks.model.sources import Pretrained, read_model_config
-from tokenloom.tasks.stages.base import Check, Preview, StageInput
-from tokenloom.tasks.stages.evaluate import check_model, sampling_fit
-from tokenloom.tasks.stages.machines import check_memory, this_machine
+from tokenloom.tasks.model.sources import Pretrained
+from tokenloom.tasks.stages.base import Check, StageInput
+from tokenloom.tasks.stages.evaluate import check_model
+from tokenloom.tasks.stages.memory import this_machine
 from tokenloom.tasks.stages.rl import ProblemStage
 
 
@@ -55,10 +52,6 @@ class SampleStage(ProblemStage):
             check_model(self.recipe, self.recipe.sampled_model, self.name, "sample.model")
         self.check_records()
         self.check_grading()
-        check_memory(self)
-
-    def fits(self, machine: Machine) -> Iterator[tuple[str, MemoryEstimate]]:
-        yield self.name, sampling_fit(self.recipe, self.name, [self.recipe.sampled_model], machine, self.block.ranks)
 
     def verification(self, arguments: str) -> Iterator[Check]:
         folder, remedy = self.folder, self.restart_remedy(arguments)
@@ -66,20 +59,3 @@ class SampleStage(ProblemStage):
             yield from (Check(folder.part(number).samples, remedy) for number in range(sampled.parts))
             for name, checksum in sampled.files.items():
                 yield Check(partial(folder.store.read_checked, folder.key(name), checksum), remedy)
-
-    def plan(self) -> Iterator[str]:
-        yield self.title
-        yield f"  Draws from {self.recipe.sampled_model}"
-        yield f"  {counted(self.block.samples, 'answers')} to each problem, of which up to {self.block.keep} are kept"
-
-    def summary(self) -> Iterator[str]:
-        sampled, size = self.folder.finished(), self.block.samples
-        drawn = counted(sampled.problems * size, "samples")
-        yield f"{self.title}: {self.progress()}, and {counted(sampled.kept, 'answers')} kept"
-        yield f"  Of {drawn}, {sampled.pass_rate} passed, and {sampled.cut_off:,} were cut off."
-        yield from self.omissions()
-
-    def preview(self) -> Preview:
-        with error_context("sample.model"):
-            builder, config = PromptBuilder.of(self.source, self.block), read_model_config(self.source)
-        return self.preview_of(builder.prompter, config.context, lambda each: next(builder.prompts(each.problem)).ids)

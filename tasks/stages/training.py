@@ -5,7 +5,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -15,23 +15,17 @@ from typing import Any
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.errors import DataError, RecipeError, error_context
 from tokenloom.storage.records import create_record
-from tokenloom.storage.runs import Checkpoint, RunFolder, TrainState, run_folder
+from tokenloom.storage.runs import Checkpoint, RunFolder, run_folder
 from tokenloom.storage.samples import sample_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Checksum
-from tokenloom.tasks.common.progress import short
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.dataset import Dataset
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.mixing import check_holdout, epoch_sizes, greetings_of, is_held_out
-from tokenloom.tasks.model.config import ModelConfig
-from tokenloom.tasks.model.flops import Workload
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.stages.base import Check, Stage, StageInput
-from tokenloom.tasks.stages.machines import check_memory
-from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.stages.sizes import Unknown, planned_model
 from tokenloom.tasks.train.start import DESCRIPTION, StageModel, start_of
 
 
@@ -111,7 +105,7 @@ class DatasetStage(Stage):
 
 
 class TrainingStage(DatasetStage):
-    steps_are_called = "steps"
+    """A stage that ends in a model."""
 
     @property
     def folder(self) -> RunFolder:
@@ -120,10 +114,6 @@ class TrainingStage(DatasetStage):
     @property
     def model(self) -> StageModel:
         return StageModel(self.recipe, self.name)
-
-    def previewed_model(self) -> StageModel:
-        """Returns the model with a prompter, for which a mixture's tokenizer is trained if need be."""
-        return StageModel(self.recipe, self.name, lambda recipe: MixtureStage(recipe).vocabulary())
 
     def binding(self) -> Binding:
         model = self.model
@@ -186,7 +176,6 @@ class TrainingStage(DatasetStage):
         self.check_data(pending)
         if self.block.wandb and not find_spec("wandb"):
             raise RecipeError(f"{self.name}.wandb needs Weights & Biases. Install tokenloom[wandb], or remove the key.")
-        check_memory(self)
 
     def check_start(self) -> None:
         """Raises unless the model to start from is there and can be used."""
@@ -210,25 +199,6 @@ class TrainingStage(DatasetStage):
     def check_data(self, pending: Sequence[str]) -> None:
         """Raises if the stage's data cannot be trained on."""
 
-    def workload(self) -> Workload:
-        steps = self.planned_steps()
-        notes = ["The steps are known once its data is tokenized."] if steps is None else []
-        try:
-            config = planned_model(self.recipe, self.name)
-        except Unknown as reason:
-            return Workload(self.name, steps=steps, notes=(*notes, f"The model's size is unknown, since {reason}."))
-        if not config.vocab_size:
-            notes.append("The embeddings are left out, since the loaded tokenizer is not on this machine.")
-        return Workload(self.name, config.parameters, steps, self.step_flops(config), tuple(notes))
-
-    @abstractmethod
-    def planned_steps(self) -> int | None:
-        """Returns the number of steps, or None while that is unknown."""
-
-    @abstractmethod
-    def step_flops(self, config: ModelConfig) -> float:
-        """Returns the FLOPs of a full step, as MFU counts them."""
-
     def verification(self, arguments: str) -> Iterator[Check]:
         folder = self.folder
         if model := folder.model():
@@ -242,33 +212,9 @@ class TrainingStage(DatasetStage):
         store = self.folder.store
         return (Check(partial(store.read_checked, prefix + name, checksum), remedy) for name, checksum in files.items())
 
-    def summary(self) -> Iterator[str]:
-        state = self.folder.finished_model().standing
-        steps = counted(state.step, self.steps_are_called)
-        yield f"{self.title}: {steps} on {short(sum(state.tokens.values()))} tokens"
-        yield from self.outcome(state)
-        if not state.held_out[-1].values:
-            yield "  Nothing was held out to measure. Raise `holdout`, or add data."
-
-    def headline(self) -> list[str]:
-        rows = self.held_out_rows(self.folder.finished_model().standing)
-        return [f"After {self.name}", *(f"{name}: {after}" for name, _, after in rows)]
-
-    @abstractmethod
-    def held_out_rows(self, state: TrainState) -> Iterable[Sequence[str]]:
-        """Returns the chief figures on held-out data: the name of each, and its value before training and after."""
-
-    @abstractmethod
-    def outcome(self, state: TrainState) -> Iterable[str]:
-        """Returns the summary's lines on what training changed."""
-
     @property
     def model_location(self) -> str:
         return self.folder.store.location(self.folder.key("model"))
-
-    def prompt_to_try(self, toy_prompt: str | None) -> str:
-        """Returns the arguments that the summary suggests for `tokenloom generate`."""
-        return toy_prompt or "PROMPT"
 
 
 def _data_digest(mode: str, dataset: DatasetBlock) -> str:

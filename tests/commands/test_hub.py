@@ -11,6 +11,7 @@ from tokenloom.tasks.mixture.fitting import freeze_tokenizer
 from tokenloom.tasks.mixture.sources import sources_of
 from tokenloom.tasks.mixture.streams import FirstPass
 from tokenloom.tasks.mixture.tokenize import tokenize_unit
+from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.stages.registry import stage_of
 
 SMALL = (
@@ -48,7 +49,7 @@ def test_the_python_recipe_reads_its_sets_as_they_are_published_and_only_what_it
     assert set() < set(reader.trained("exercises")) <= {f"{task}\n\n{code}" for task, code in pairs}
     assert "src/m0.py" in (code := "".join(reader.trained("python"))) and "fim_middle" in code and "UNREAD" not in code
     answers = [
-        text for each in stage_of(recipe, "sft").preview().examples for text, is_answer in each.stretches if is_answer
+        text for each in preview_of(stage_of(recipe, "sft")).examples for text, is_answer in each.stretches if is_answer
     ]
     assert sorted(answers) == sorted(f"{code}<|im_end|>" for _, code in pairs[:20])
 

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import re
+import shutil
 from uuid import uuid4
 
 import numpy as np
@@ -24,7 +25,7 @@ from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
 from tokenloom.tasks.common.text import counted, escaped
 from tokenloom.tasks.data.files import list_files
 from tokenloom.tasks.mixture import tasks
-from tokenloom.tasks.reports.summary import summary_page
+from tokenloom.tasks.reports.summary import headline, summary_lines, summary_page
 from tokenloom.tasks.stages.registry import stage_of, stages_of
 from tokenloom.tasks.stages.resolve import resolve
 
@@ -124,7 +125,16 @@ def test_a_summary_says_what_is_to_come_and_keeps_a_failure_as_text(tmp_path):
 def test_a_run_without_an_evaluation_is_headed_by_its_last_stages_result(trained):
     stage = stage_of(project(trained), "pretrain")
     loss = stage.folder.model().standing.held_out[-1].values["code"]
-    assert stage.headline()[:2] == ["After pretrain", f"held-out loss, code: {loss:.3f}"]
+    assert headline(stage)[:2] == ["Scores of pretrain", f"{loss:.3f} held-out loss, code"]
+
+
+def test_a_summary_opens_with_the_models_place_and_names_the_curves(trained, tmp_path):
+    recipe = project(shutil.copytree(trained, tmp_path / "home"))
+    stages = stages_of(recipe)[:3]
+    stages[1].folder.store.write(stages[1].folder.key("curves.png"), b"")
+    text = "\n".join(summary_lines(stages, "tokenloom", "recipe.yaml")).strip()
+    assert text.split()[:2] == ["Model:", f"{stages[2].folder.location}/model"]
+    assert f"Curves: {stages[1].folder.location}/curves.png" in text
 
 
 @pytest.mark.parametrize("steps", [1, 200, 350, 1001])
@@ -169,6 +179,7 @@ def test_a_stages_own_command_renews_the_summary_and_ends_the_tasks_of_a_crashed
     cli("pretrain", tmp_path / "recipe.yaml", "--set=name=renewed")
     assert api.task_runs("lost")["train"]["state_name"] == "Crashed"
     (page,) = (each["data"] for each in api._all("artifacts") if each["key"] == "renewed-summary")
+    assert not any("\\" in each["description"] for each in api._all("artifacts") if each["key"].startswith("renewed-"))
     assert page.startswith("# renewed is finished\n\n```text\nModel:")
     assert cli("status", re.search(r"generate (\S+)", page)[1]).startswith("renewed, in") and "held-out loss" in page
 

@@ -8,6 +8,7 @@ from support import build_mixture, cli, project, snapshot
 
 from tokenloom import RecipeError
 from tokenloom.storage.runs import run_folder
+from tokenloom.tasks.reports.summary import stage_summary
 from tokenloom.tasks.stages.checks import preflight, set_aside
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -82,7 +83,7 @@ def test_a_run_on_its_ancestors_mixture_reads_the_rows_that_they_have_not_and_on
         every[48:] + every[:48],
     ]
     assert pretrain(third).model().standing.tokens == {"code": 6001, "web": 2000}
-    assert f"{1 + 48 / len(every):.2f} epochs" in "\n".join(stage_of(third, "pretrain").summary())
+    assert f"{1 + 48 / len(every):.2f} epochs" in "\n".join(stage_summary(stage_of(third, "pretrain")))
     settings = "name=third", "mixture.name=tiny", "pretrain.from=second/pretrain"
     trace = ["trace", "recipe.yaml", "--json", *(f"--set={each}" for each in settings)]
     traced = json.loads(cli(*trace, "--step=1"))["rows"]

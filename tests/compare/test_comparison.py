@@ -78,7 +78,14 @@ def test_twelve_runs_fit_the_terminal_and_are_summed_up_over_their_seeds(local, 
     assert re.search(r"B filter1-seed-\* .* 2.1000 ± 0.1000", text)
     assert text.count("It may have seen them.") == 1 and not comparison.warnings()
     (chart,) = comparison.charts(["loss"])
-    assert [line.group.mark for line in sorted(chart.lines, key=lambda line: line.points[-1])] == [*"AAABBBCCCDDD"]
+    by_last_loss = sorted(chart.lines, key=lambda run: chart.lines[run][-1])
+    assert [comparison.group_of(run).mark for run in by_last_loss] == [*"AAABBBCCCDDD"]
+
+
+def test_each_of_very_many_groups_has_its_own_mark(local):
+    for number in range(70):
+        RunFolder.at(local, f"run-{number}", "pretrain").bind(Binding({"pretrain.batch_rows": number}, {}))
+    assert len({group.mark for group in compare(local, *(f"run-{number}" for number in range(70))).groups}) == 70
 
 
 def test_the_best_run_is_named_by_held_out_data_and_a_lead_within_the_seeds_spread_is_said_to_be(local):
@@ -252,6 +259,6 @@ def test_each_run_is_paired_with_the_first_on_the_same_problems_whatever_its_sta
     score(stored(local, "other"), 1, problems="other", solved=(1,) * 100)
     text = shown(compare(local, "base", "tuned", "other"))
     assert re.search(
-        r"Change in points from base/pretrain, paired\n.*\n +B tuned +\+10.0 \(\+3.4 to \+16.2\)\n\n", text
+        r"Change in points from base/pretrain, paired\n.*\n +B tuned +\+10.0 \(\+3.4 to \+16.2\) *\n\n", text
     )
     assert text.count("Change in points") == 1

@@ -12,6 +12,7 @@ from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.data.decontaminate import CONTAMINATED, ProblemIndex
 from tokenloom.tasks.data.problem_sets import read_sets
+from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -107,7 +108,7 @@ def test_rl_leaves_out_scored_problems_and_failing_references_and_the_report_nam
     assert (counts.contaminated, counts.failing_references, counts.unchecked, counts.skipped) == (1, 1, 1, 0)
     assert {each.problem for each in BatchFolder.training(folder, 0).trajectories()} == {"0", "2", "4", "5"}
     assert "1 of 6 problems were left out since their own reference solution fails." in output
-    (tally,) = stage_of(recipe, "rl").preview().tallies().values()
+    (tally,) = preview_of(stage_of(recipe, "rl")).tallies().values()
     assert tally.first_dropped["its reference fails"].endswith("line 2: its reference got `wrong answer`.")
 
     evaluate(recipe)

@@ -15,6 +15,7 @@ from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.reports.comparison import Comparison
 from tokenloom.tasks.reports.runs import RunName
+from tokenloom.tasks.reports.summary import stage_summary
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 
@@ -90,4 +91,4 @@ def test_a_set_is_graded_under_its_references_limits_and_a_failing_reference_is_
     write_jsonl(home / "tasks.jsonl", tasks)
     evaluate(recipe := project(home))
     assert '"memory_mb": 2048' in (home / "store/runs/tiny/evaluate/limits.json").read_text()
-    assert "the reference solution fails in 1 problem," in " ".join(stage_of(recipe, "evaluate").summary())
+    assert "the reference solution fails in 1 problem," in " ".join(stage_summary(stage_of(recipe, "evaluate")))

@@ -174,6 +174,12 @@ def test_an_exported_model_has_a_card_that_gains_its_scores_and_keeps_them(pretr
     assert card_of(recipe) == after
 
 
+def test_the_samples_shown_are_of_several_problems(home):
+    folder = evaluation_folder(project(home))
+    shown = re.findall(r"-functions: a sample.*\n\n`+text\nProblem (.*)", samples_page(folder, folder.evaluation()))
+    assert shown[0] != shown[1]
+
+
 def tags_in(page):
     return set(re.findall(r"<(\w+)", MarkdownIt("commonmark", {"html": True}).enable("table").render(page)))
 

@@ -9,6 +9,8 @@ from tokenloom.errors import NothingNew, RecipeError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
 from tokenloom.tasks.mixture.trace import Tracer
+from tokenloom.tasks.reports.preview import mixture_vocabulary
+from tokenloom.tasks.reports.summary import stage_summary
 from tokenloom.tasks.stages.registry import stage_of
 
 ALL = "mixture.total_tokens=all"
@@ -76,7 +78,7 @@ def test_it_repeats_only_once_nothing_is_unread_and_counts_the_epochs_of_the_lin
     web = second.manifest().sources["web"]
     assert web.line_epochs == pytest.approx(10000 / web.profile.available, rel=0.02) and web.epochs == 1
     assert f"{web.line_epochs:.2f} epochs" in second.store.read(second.report_key).decode()
-    assert f"{web.line_epochs:.2f} epochs" in "".join(stage_of(recipe, "mixture").summary())
+    assert f"{web.line_epochs:.2f} epochs" in "".join(stage_summary(stage_of(recipe, "mixture")))
 
 
 @pytest.mark.parametrize("kind", ["text", "repository"])
@@ -134,4 +136,4 @@ def test_another_tokenizer_is_refused_before_any_build(tmp_path):
             stage_of(after(["tiny"], tmp_path, setting), "mixture").preflight(["mixture"])
     for setting in ("mixture.tokenizer=null", f"mixture.tokenizer.load={first.location}"):
         (stage := stage_of(after(["tiny"], tmp_path, setting), "mixture")).preflight(["mixture"])
-        assert stage.vocabulary().definition == first.store.read(first.tokenizer_key)
+        assert mixture_vocabulary(stage.recipe).definition == first.store.read(first.tokenizer_key)

@@ -10,6 +10,7 @@ from support import build_mixture, cli, project, read_rows, repositories, stream
 from undo import Reader, undo_repository
 
 from tokenloom.tasks.mixture.trace import Tracer
+from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.stages.registry import stage_of
 
 MARKUP = "![x](//x) | <b>"
@@ -130,13 +131,13 @@ def test_preview_needs_no_store_for_any_stage(tmp_path, monkeypatch):
     recipe = project(
         tmp_path, "sft.dataset.files=chats.jsonl", "rl={dataset: {files: problems.jsonl}, max_new_tokens: 4}"
     )
-    rows = list(itertools.islice(stage_of(recipe, "mixture").preview().examples, 4))
+    rows = list(itertools.islice(preview_of(stage_of(recipe, "mixture")).examples, 4))
     assert [row.label.split(",")[0] for row in rows] == ["code", "code", "web", "code"]
     assert rows[0].stretches[0] == ("<|endoftext|>", False) and rows[0].stretches[1][0].startswith("<|repo_name|>org/")
-    assert [text for text, supervised in next(stage_of(recipe, "sft").preview().examples).stretches if supervised] == [
-        "Yo<|im_end|>"
-    ]
-    assert next(stage_of(recipe, "rl").preview().examples).stretches == [
+    assert [
+        text for text, supervised in next(preview_of(stage_of(recipe, "sft")).examples).stretches if supervised
+    ] == ["Yo<|im_end|>"]
+    assert next(preview_of(stage_of(recipe, "rl")).examples).stretches == [
         ("<|endoftext|><|im_start|>user\nWrite f()<|im_end|>\n<|im_start|>assistant\n", False)
     ]
     assert not (tmp_path / "store").exists()

@@ -10,6 +10,7 @@ from tokenloom.errors import ChangedError, DataError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
 from tokenloom.tasks.mixture.trace import Tracer
+from tokenloom.tasks.reports.plan import Gpu, plan_lines
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.loop import train
@@ -37,7 +38,9 @@ def test_each_phase_has_its_quotas_of_the_streams_that_a_mixture_without_phases_
     plain = read_rows(build_mixture(project(home, "name=plain", "mixture.total_tokens=3501", *shares)).location)
     assert all(stream_of(rows, name) == stream_of(plain, name) for name in ("code", "web"))
     assert "| 3 | 32 | 2,000 | 800 (40.0%) | 1,200 (60.0%) |" in folder.store.read(folder.report_key).decode()
-    assert re.search(r"total +3,501 +74\n.*\n +1 +0 +1,001 +1,001 \(100", "\n".join(stage_of(recipe, "mixture").plan()))
+    assert re.search(
+        r"total +3,501 +74\n.*\n +1 +0 +1,001 +1,001 \(100", "\n".join(plan_lines(recipe, Gpu("H100", 989, 0.4, 80)))
+    )
 
 
 def test_rows_and_documents_lead_to_each_other_across_phases(built):

@@ -4,8 +4,8 @@ from statistics import fmean
 import pytest
 
 from tokenloom.storage.batches import TrajectoryScore, Update
+from tokenloom.tasks.reports.summary import early_and_late, has_risen
 from tokenloom.tasks.rl.curriculum import Curriculum
-from tokenloom.tasks.stages.rl import early_and_late, has_risen
 
 REWARDS = {"easy": (1, 1), "mixed": (1, 0), "partial": (0.5, 0), "hard": (0, 0)}
 PROBLEMS = [(kind, number) for kind in REWARDS for number in range(5)]

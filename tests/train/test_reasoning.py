@@ -25,8 +25,8 @@ from tokenloom.tasks.data.conversations import SftParser, Turn
 from tokenloom.tasks.data.dataset import DatasetConfig, UnusedField
 from tokenloom.tasks.data.template import Template
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES, Vocabulary
+from tokenloom.tasks.reports.summary import dropped_lines
 from tokenloom.tasks.stages.checks import preflight
-from tokenloom.tasks.stages.supervised import loss_lines
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.packing import format_whole
 from tokenloom.tasks.train.prepare import pack_conversations, sft_job
@@ -255,7 +255,7 @@ def test_what_a_template_drops_stops_the_run_unless_the_stage_allows_it_and_is_t
         with pytest.raises(RecipeError, match=r"line 3: the chat template leaves out reasoning.*sft.template_may_omit"):
             work()
     recipe = load_recipe(tmp_path / "recipe.yaml", [f"store={tmp_path}/store", "sft.template_may_omit=true"])
-    (line,) = loss_lines(pack_conversations(recipe).sets)
+    (line,) = dropped_lines(pack_conversations(recipe).sets)
     assert "Warning: the chat template leaves out reasoning, in 2 of 4 records" in line
 
 

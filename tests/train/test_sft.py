@@ -28,10 +28,12 @@ from tokenloom.tasks.evaluate.inputs import held_out_texts
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.weights import read_decoder
+from tokenloom.tasks.reports.plan import planned_steps
+from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.rl.problems import load_problems
 from tokenloom.tasks.stages.checks import preflight, verify
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.stages.supervised import GLANCE
+from tokenloom.tasks.stages.supervised import RECORDS_CHECKED_EARLY
 from tokenloom.tasks.train import packing
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.packing import best_fit
@@ -133,8 +135,8 @@ def test_a_cut_conversation_keeps_its_start_without_an_end_of_turn_unless_no_ans
 
 
 def test_a_late_bad_record_is_refused_before_any_stage_and_leaves_the_name_free(tuning, tmp_path):
-    data = chats(tmp_path / "late.jsonl", range(GLANCE + 1))
-    good, place = data.read_text(), f"late.jsonl, line {GLANCE + 2}: "
+    data = chats(tmp_path / "late.jsonl", range(RECORDS_CHECKED_EARLY + 1))
+    good, place = data.read_text(), f"late.jsonl, line {RECORDS_CHECKED_EARLY + 2}: "
     data.write_text(good + "{}\n")
     with pytest.raises(DataError, match=place):
         preflight(project(tmp_path, "sft.dataset.files=" + str(data)), ["mixture", "pretrain", "sft"])
@@ -143,7 +145,7 @@ def test_a_late_bad_record_is_refused_before_any_stage_and_leaves_the_name_free(
         pack_conversations(recipe)
     data.write_text(good)
     with stage_of(recipe, "sft").attempt():
-        assert pack_conversations(recipe).sets[""].records == GLANCE + 1
+        assert pack_conversations(recipe).sets[""].records == RECORDS_CHECKED_EARLY + 1
 
 
 def test_conversations_that_are_all_too_long_are_explained(tuning, tmp_path):
@@ -178,7 +180,7 @@ def test_sets_are_mixed_by_weight_and_each_has_its_own_held_out_loss(tuning, tmp
     assert Counter(epochs_of(loader, decode)[0]) == {"a": many, "b": 3 * many}
     held_out = {name: answers_in([batch], decode) for name, batch in loader.held_out(99).items()}
     assert held_out == {"many": ["a"] * (100 - many), "few": ["b"] * prepared.sets["few"].held_out}
-    assert stage_of(recipe, "sft").preview().tallies() == prepared.sets
+    assert preview_of(stage_of(recipe, "sft")).tallies() == prepared.sets
 
     stage_of(recipe, "sft").bind()
     with pytest.raises(ChangedError, match=r"sft.dataset.mix.few.weight: stored 0.75, now 2.0"):
@@ -198,7 +200,7 @@ def test_max_steps_ends_the_stage_within_an_epoch_and_the_schedule_spans_those_s
     pack_conversations(recipe := tuning(chats(tmp_path / "a.jsonl", range(150)), "max_steps=3", "warmup=0"))
     rates = [each.values["learning_rate"] for each in list(train(sft_job(recipe)))[1:]]
     assert rates == pytest.approx([0.0078, 0.55 * 0.0078, 0.00078])
-    assert run_folder(recipe, "sft").model().standing.step == stage_of(recipe, "sft").workload().steps == 3
+    assert run_folder(recipe, "sft").model().standing.step == planned_steps(recipe, "sft") == 3
 
 
 def test_replay_has_its_share_of_the_tokens_all_supervised_and_its_own_held_out_loss(tuning, home, tmp_path, decode):
@@ -221,7 +223,7 @@ def test_replay_has_its_share_of_the_tokens_all_supervised_and_its_own_held_out_
     assert all(each[1:].all() and not each[0] for _, each in plain)
     assert any(text.startswith("<|endoftext|>Page ") for text, _ in plain)
     assert sorted(loader.held_out(9)) == ["answers", "replay"]
-    assert stage_of(recipe, "sft").preview().tallies() == prepared.sets
+    assert preview_of(stage_of(recipe, "sft")).tallies() == prepared.sets
     with pytest.raises(
         DataError, match=r"replay: its share asks for [\d,]+ tokens.*lower `share` to (0\.\d+)"
     ) as refused:
@@ -314,7 +316,7 @@ def test_credentials_are_left_out_of_conversations_and_replay_and_never_shown(tu
     assert [each.dropped["holds a credential"] for each in prepared.sets.values()] == [7, 1]
     assert "line 1: turn 1, line 1, GitHub token: ***" in prepared.sets[""].first_dropped["holds a credential"]
     assert "ghp_" not in str(prepared) + decode(sft_job(recipe).loader.batch(0).ids.ravel())
-    kept = stage_of(tuning(files, "secrets=false", name="2"), "sft").preview().tallies()
+    kept = preview_of(stage_of(tuning(files, "secrets=false", name="2"), "sft")).tallies()
     assert "holds a credential" not in kept[""].dropped
 
 

@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load
-from tokenloom.errors import ChangedError, RecipeError, TokenloomError
+from tokenloom.errors import RecipeError, TokenloomError
 from tokenloom.tasks.common.text import columns, printable
-from tokenloom.tasks.stages.registry import stages_of
 
 if TYPE_CHECKING:
-    from tokenloom.configs.schema import Recipe
     from tokenloom.tasks.reports.comparison import Comparison
     from tokenloom.tasks.reports.runs import RunName
 
@@ -39,12 +37,12 @@ def compare(
     """Show runs side by side: the settings that differ, the scores, and overlaid curves."""
     from tokenloom import pipeline
     from tokenloom.tasks.reports.comparison import Comparison
-    from tokenloom.tasks.reports.runs import stored_runs
+    from tokenloom.tasks.reports.runs import RunName, stored_runs
 
     loaded = [load(recipe, overrides) for recipe in recipes]
     stores = list(dict.fromkeys(each.store for each in loaded))
     stored = [each for store in stores for each in stored_runs(store)]
-    comparison = Comparison.of(_named_runs(stored, run, stores) if run else map(_run_of, loaded))
+    comparison = Comparison.of(_named_runs(stored, run, stores) if run else map(RunName.of, loaded))
     if not comparison.runs:
         names = printable(", ".join(each.name for each in comparison.missing))
         raise RecipeError(f"There is nothing of {names} to compare. Run that first, or {_choices(stored, stores)}.")
@@ -102,20 +100,6 @@ def _show(comparison: "Comparison", curves: Sequence[str] | None, as_json: bool)
         with tempfile.NamedTemporaryFile(prefix="tokenloom-curves-", suffix=".png", delete=False) as file:
             file.write(picture)
         print(f"Curves: {file.name}", flush=True)
-
-
-def _run_of(recipe: "Recipe") -> "RunName":
-    from tokenloom.storage.store import Store
-    from tokenloom.tasks.reports.runs import RunName
-
-    changed = []
-    with Store(recipe.store).explain_errors("read"):
-        for stage in stages_of(recipe):
-            try:
-                stage.check_binding(inputs=False)
-            except ChangedError:
-                changed.append(stage.name)
-    return RunName(recipe.store, recipe.name, recipe.mixture_name, recipe.stages, tuple(changed), recipe)
 
 
 def _named_runs(stored: Sequence["RunName"], patterns: Sequence[str], stores: Sequence[str]) -> Iterator["RunName"]:

@@ -82,10 +82,11 @@ def repair(
 ) -> None:
     """Find the mixture's damaged and missing shards, and rebuild only those."""
     from tokenloom import pipeline
+    from tokenloom.tasks.reports.summary import stage_summary
 
     loaded, _ = load_existing(recipe, overrides)
     pipeline.repair(loaded, shard or ())
-    print("", *stage_of(loaded, "mixture").summary(), sep="\n")
+    print("", *stage_summary(stage_of(loaded, "mixture")), sep="\n")
 
 
 @command()
