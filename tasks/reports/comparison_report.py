@@ -36,11 +36,12 @@ def comparison_lines(comparison: Comparison, width: int) -> Iterator[str]:
     console = Console(width=width, markup=False, emoji=False, highlight=False, color_system=None)
     for title, header, rows, is_text in _tables(comparison):
         yield printable(title)
-        at_once = max(1, (width - max(len(row[0]) for row in [header, *rows])) // _COLUMN_WIDTH)
+        room = (width - max(len(row[0]) for row in [header, *rows])) // _COLUMN_WIDTH
+        at_once = max(1, room)
         for start in range(1, len(header), at_once):
             names, *cells = ([printable(each) for each in (row[0], *row[start:][:at_once])] for row in [header, *rows])
             others = (Column(name, justify="left" if is_text else "right", overflow="fold") for name in names[1:])
-            shown = RichTable(Column(names[0], no_wrap=len(names) > 2, overflow="fold"), *others, box=None)
+            shown = RichTable(Column(names[0], no_wrap=room > 0, overflow="fold"), *others, box=None)
             for row in cells:
                 shown.add_row(*row)
             with console.capture() as captured:

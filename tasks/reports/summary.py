@@ -93,7 +93,7 @@ def _model_lines(stages: Sequence[Stage], program: str, arguments: str) -> list[
     elif is_toy and last.name != "pretrain":
         prompt = '"Write f(x) to return x plus 7."'
     command = f"{program} generate {arguments} {prompt}"
-    return [f"Model:       {last.model_location}", *[_TOY] * is_toy, f"Try it:      {command}"]
+    return [f"Model:       {last.folder.location}/model", *[_TOY] * is_toy, f"Try it:      {command}"]
 
 
 def stage_summary(stage: Stage) -> list[str]:

@@ -70,14 +70,6 @@ class StageStatus:
 
 
 @dataclass(frozen=True)
-class Check:
-    """The verification of one stored object. `run` raises `DamagedError` if it is damaged."""
-
-    run: Callable[[], object]
-    remedy: str = ""
-
-
-@dataclass(frozen=True)
 class Stage(ABC):
     """One stage of one recipe. It holds no state: every answer comes from the recipe and the store."""
 
@@ -127,10 +119,6 @@ class Stage(ABC):
         `pending` names the stages that are about to run, whose results may not exist yet.
         """
         return
-
-    def verification(self, arguments: str) -> Iterable[Check]:
-        """Returns a check for each stored object. `arguments` is the recipe as typed, for commands in remedies."""
-        return ()
 
     def notices(self, arguments: str = "RECIPE") -> list[Notice]:
         """Returns what the user should know though it stops nothing, such as that frozen inputs have changed."""

@@ -1,21 +1,18 @@
-"""What is done to a whole recipe: `preflight` before any work, `set_aside` for a restart, and `verify`.
-
-What is checked is up to each stage. See `Stage.preflight` and `Stage.verification`.
-"""
+"""The early checks of a recipe, before any work starts, and setting a stage aside for a restart."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from tokenloom.configs.schema import Recipe
-from tokenloom.errors import MATERIALIZE, ChangedError, DamagedError, RecipeError
+from tokenloom.errors import MATERIALIZE, ChangedError, RecipeError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.runs import Checkpoint, built_on
 from tokenloom.storage.store import Store
-from tokenloom.tasks.common.progress import console, progress
+from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.memory import check_memory
 from tokenloom.tasks.stages.mixture import MixtureStage
-from tokenloom.tasks.stages.registry import REGISTRY, dependants, required_stage, stage_of
+from tokenloom.tasks.stages.registry import dependants, required_stage, stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.start import start_of
 
@@ -103,18 +100,3 @@ def check_repair(recipe: Recipe, shards: Sequence[int]) -> None:
     preflight(recipe, [mixture.name], shards=shards)
     if not mixture.folder.plan():
         raise RecipeError(f"{mixture.folder.location} has no shards yet, so none to repair. First", MATERIALIZE)
-
-
-def verify(recipe: Recipe, arguments: str = "RECIPE") -> tuple[int, list[str]]:
-    """Recounts and rehashes what is stored. Returns the number of objects, and a line for each damaged one."""
-    names = [name for name, entry in REGISTRY.items() if name in recipe.stages or entry.block_is_optional]
-    checks = [check for name in names for check in stage_of(recipe, name).verification(arguments)]
-    damage = []
-    with progress("verify", len(checks), "objects") as bar:
-        for check in checks:
-            try:
-                check.run()
-            except DamagedError as error:
-                damage.append(f"{error} {check.remedy}".strip())
-            bar.advance()
-    return len(checks), damage

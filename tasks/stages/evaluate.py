@@ -3,7 +3,7 @@
 It binds no inputs: a changed model or problem set is scored anew, beside the stored results.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tokenloom.configs.evaluate import LOADED, EvaluateBlock
 from tokenloom.configs.schema import Recipe
@@ -16,7 +16,7 @@ from tokenloom.tasks.evaluate.inputs import block_of, is_current, sandbox_of, so
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
 from tokenloom.tasks.rewards.rewards import check_sandbox
-from tokenloom.tasks.stages.base import Check, Stage
+from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.registry import stage_of
 
 
@@ -79,11 +79,6 @@ class EvaluateStage(Stage):
     def file_warnings(self) -> list[str]:
         sets = self.block.sets.items()
         return [f"evaluate.sets.{name}: {each}" for name, block in sets for each in reader_of(block).left_out()]
-
-    def verification(self, arguments: str) -> Iterator[Check]:
-        for result in self.folder.finished_results():
-            locations = " and ".join(map(self.folder.store.location, (result.folder, self.folder.marker)))
-            yield Check(result.samples, f"Delete {locations}, and run: tokenloom evaluate {arguments}")
 
 
 def check_model(recipe: Recipe, model: str, stage: str, key: str) -> None:

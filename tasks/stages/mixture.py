@@ -13,7 +13,6 @@ from tokenloom.configs.settings import stage_settings
 from tokenloom.errors import (
     MATERIALIZE,
     ChangedError,
-    DamagedError,
     DataError,
     NothingNew,
     Notice,
@@ -22,9 +21,8 @@ from tokenloom.errors import (
     restart,
 )
 from tokenloom.storage.locks import LockedError, lock
-from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Plan, mixture_folder
-from tokenloom.storage.pieces import check_piece
-from tokenloom.storage.records import fingerprint, read_table, write_record
+from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, mixture_folder
+from tokenloom.storage.records import fingerprint, write_record
 from tokenloom.storage.retry import StoreError
 from tokenloom.storage.runs import Checkpoint, RunFolder
 from tokenloom.storage.stages import FAILURE, Binding, Input
@@ -40,11 +38,10 @@ from tokenloom.tasks.mixture.classifier import examples_reader, read_examples
 from tokenloom.tasks.mixture.clean import PIECES_LOCK
 from tokenloom.tasks.mixture.fitting import FITTED, keep_fitted
 from tokenloom.tasks.mixture.listing import changed_sources, relocated
-from tokenloom.tasks.mixture.shards import check_shard
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.streams import TooLittleData
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
-from tokenloom.tasks.stages.base import Check, Stage, StageInput, StageStatus
+from tokenloom.tasks.stages.base import Stage, StageInput, StageStatus
 from tokenloom.tasks.train.start import start_of
 
 
@@ -249,33 +246,6 @@ class MixtureStage(Stage):
             raise ChangedError(f"{fixed} Nothing was changed. For that,", restart("mixture"))
         console.print(f"Warning: {fixed} For that, {restart('mixture').command}")
 
-    def verification(self, arguments: str) -> Iterator[Check]:
-        folder = self.folder
-        store, plan, manifest = folder.store, folder.plan(), folder.manifest()
-        restart = f"Restore it, or run: tokenloom run {arguments} --restart mixture"
-        if not plan:
-            if manifest:
-                yield Check(partial(store.read_checked, folder.plan_key, None), restart)
-            return
-        yield Check(partial(store.read_checked, folder.tokenizer_key, plan.tokenizer), restart)
-        shards = manifest.shards if manifest else list(filter(None, map(folder.receipt, sorted(folder.built_shards()))))
-        for shard in shards:
-            rebuild = f"Rebuild it: tokenloom materialize {arguments} --shard {shard.number}"
-            yield Check(partial(check_shard, folder, plan, shard), rebuild)
-        if manifest:
-            yield Check(partial(_check_no_strays, folder, plan), "Move it out, or readers will take it for rows.")
-            for name, source in manifest.sources.items():
-                remedy = f"Delete {store.location(folder.marker)}, and run: tokenloom materialize {arguments}"
-                yield Check(partial(store.read_checked, folder.validation_key(name), source.validation), remedy)
-        for key in filter(store.exists, [folder.ngrams_key, folder.problems_key]):
-            yield Check(partial(read_table, store, key), "Delete it, to have the evaluation sets read anew.")
-        for name, stream in plan.streams.items():
-            if stream.classifier:
-                yield Check(partial(store.read_checked, folder.classifier_key(name), stream.classifier), restart)
-            for extents in filter(None, (stream.extents, stream.held_out, stream.read_before)):
-                yield Check(partial(folder.extents, extents), restart)
-            yield from (Check(partial(check_piece, store, part.key)) for part in stream.parts)
-
 
 def _tokenizer_digest(location: str, edition: int) -> str:
     return Checksum.of_bytes(load_tokenizer(location, edition)).sha256
@@ -288,9 +258,3 @@ def _listing_digest(dataset: DatasetBlock, kind: str) -> str:
 
 def _files_digest(files: Sequence[DataFile]) -> str:
     return fingerprint([(file.name, file.size) for file in files])
-
-
-def _check_no_strays(folder: MixtureFolder, plan: Plan) -> None:
-    found = {folder.key(f"shards/{name}") for name in folder.store.keys(folder.key("shards"))}
-    if strays := sorted(found - set(map(folder.shard_key, plan.shards))):
-        raise DamagedError(f"{', '.join(map(folder.store.location, strays))} is not a shard of this mixture.")

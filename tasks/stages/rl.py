@@ -1,19 +1,16 @@
 """RL as a stage. Its work is in `tasks/rl/`, and its flow in `flows/rl.py`."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from tokenloom.configs.rl import RlBlock
 from tokenloom.errors import RecipeError, restart
-from tokenloom.storage.batches import BatchFolder
-from tokenloom.storage.records import read_table
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.dataset import Dataset
 from tokenloom.tasks.data.problem_sets import problems_of
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.rewards.rewards import check_reward_function, check_sandbox
 from tokenloom.tasks.rl.screening import check_screening, needs_screening
-from tokenloom.tasks.stages.base import Check, StageInput
+from tokenloom.tasks.stages.base import StageInput
 from tokenloom.tasks.stages.training import DatasetStage, TrainingStage
 
 
@@ -68,8 +65,3 @@ class RlStage(ProblemStage, TrainingStage):
                 f"context of {context:,} tokens. Lower it."
             )
         self.check_grading()
-
-    def verification(self, arguments: str) -> Iterator[Check]:
-        yield from super().verification(arguments)
-        for key in BatchFolder.table_keys(self.folder):
-            yield Check(partial(read_table, self.folder.store, key), self.restart_remedy(arguments))

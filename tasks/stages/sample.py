@@ -1,13 +1,12 @@
 """`sample` as a stage. Its work is in `tasks/sample/`, and its flow in `flows/sample.py`."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from tokenloom.storage.samples import SampleFolder, sample_folder
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.evaluate.inputs import Source, source_of
 from tokenloom.tasks.model.sources import Pretrained
-from tokenloom.tasks.stages.base import Check, StageInput
+from tokenloom.tasks.stages.base import StageInput
 from tokenloom.tasks.stages.evaluate import check_model
 from tokenloom.tasks.stages.memory import this_machine
 from tokenloom.tasks.stages.rl import ProblemStage
@@ -52,10 +51,3 @@ class SampleStage(ProblemStage):
             check_model(self.recipe, self.recipe.sampled_model, self.name, "sample.model")
         self.check_records()
         self.check_grading()
-
-    def verification(self, arguments: str) -> Iterator[Check]:
-        folder, remedy = self.folder, self.restart_remedy(arguments)
-        if sampled := folder.sampled():
-            yield from (Check(folder.part(number).samples, remedy) for number in range(sampled.parts))
-            for name, checksum in sampled.files.items():
-                yield Check(partial(folder.store.read_checked, folder.key(name), checksum), remedy)

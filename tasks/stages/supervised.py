@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import MATERIALIZE, RecipeError, error_context, restart
-from tokenloom.storage.runs import Checkpoint, read_part, read_prepared
+from tokenloom.storage.runs import Checkpoint, read_prepared
 from tokenloom.tasks.data.conversations import Conversation
 from tokenloom.tasks.data.dataset import BadRecord, Dataset
 from tokenloom.tasks.data.decontaminate import decontamination_index
-from tokenloom.tasks.stages.base import Check, StageInput
+from tokenloom.tasks.stages.base import StageInput
 from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.training import TrainingStage
 from tokenloom.tasks.train.packing import format_whole
@@ -126,11 +125,6 @@ class SftStage(SupervisedStage):
     def check_images(self) -> int | None:
         """Raises if images do not suit the stage's model, and returns their side, or None if it has none."""
         return None
-
-    def verification(self, arguments: str) -> Iterator[Check]:
-        yield from super().verification(arguments)
-        if prepared := read_prepared(self.folder):
-            yield from (Check(partial(read_part, self.folder, part)) for part in prepared.parts)
 
 
 class VisionStage(SftStage):

@@ -1,11 +1,11 @@
-"""What the stages that end in a model share: a starting model, checkpoints, devices, and datasets of records.
+"""What the stages that run a model share: datasets of records, and for those that train, a starting model.
 
 `supervised.py`, `rl.py` and `sample.py` have the subclasses.
 """
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -18,13 +18,12 @@ from tokenloom.storage.records import create_record
 from tokenloom.storage.runs import Checkpoint, RunFolder, run_folder
 from tokenloom.storage.samples import sample_folder
 from tokenloom.storage.stages import Binding
-from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.dataset import Dataset
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.mixing import check_holdout, epoch_sizes, greetings_of, is_held_out
 from tokenloom.tasks.model.sources import Pretrained, read_model_config
-from tokenloom.tasks.stages.base import Check, Stage, StageInput
+from tokenloom.tasks.stages.base import Stage, StageInput
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train.start import DESCRIPTION, StageModel, start_of
 
@@ -99,9 +98,6 @@ class DatasetStage(Stage):
             for each in drawn.values():
                 check_holdout(each[True], each[False], block)
             epoch_sizes(training, block.dataset)
-
-    def restart_remedy(self, arguments: str) -> str:
-        return f"Restore it, or run: tokenloom run {arguments} --restart {self.name}"
 
 
 class TrainingStage(DatasetStage):
@@ -198,23 +194,6 @@ class TrainingStage(DatasetStage):
     @abstractmethod
     def check_data(self, pending: Sequence[str]) -> None:
         """Raises if the stage's data cannot be trained on."""
-
-    def verification(self, arguments: str) -> Iterator[Check]:
-        folder = self.folder
-        if model := folder.model():
-            remedy = f"Delete {self.model_location} and run again, to export it from the last checkpoint."
-            yield from self._file_checks(folder.key("model/"), model.files, remedy)
-        for step in folder.checkpoint_steps():
-            files = folder.checkpoint(step).files
-            yield from self._file_checks(folder.checkpoint_key(step, ""), files, self.restart_remedy(arguments))
-
-    def _file_checks(self, prefix: str, files: Mapping[str, Checksum], remedy: str) -> Iterator[Check]:
-        store = self.folder.store
-        return (Check(partial(store.read_checked, prefix + name, checksum), remedy) for name, checksum in files.items())
-
-    @property
-    def model_location(self) -> str:
-        return self.folder.store.location(self.folder.key("model"))
 
 
 def _data_digest(mode: str, dataset: DatasetBlock) -> str:

@@ -19,8 +19,9 @@ from tokenloom.storage.stages import Input
 from tokenloom.tasks.common.workers import WorkerFailed
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.reports.evaluation import report_page, samples_page
-from tokenloom.tasks.stages.checks import preflight, verify
+from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import dependants, stage_of
+from tokenloom.tasks.stages.verify import verify
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job
 

@@ -16,8 +16,9 @@ from tokenloom.tasks.data import parquet
 from tokenloom.tasks.mixture import audit, duplicates
 from tokenloom.tasks.mixture.classifier import Classifier
 from tokenloom.tasks.mixture.trace import DroppedFile, Tracer
-from tokenloom.tasks.stages.checks import preflight, verify
+from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.mixture import MixtureStage
+from tokenloom.tasks.stages.verify import verify
 
 LANGUAGES = {"py": "Python", "c": "C", "go": "Go"}
 

@@ -12,9 +12,9 @@ from support import build_mixture, cli, exact_digest, snapshot
 import tokenloom
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.runs import read_part, read_prepared, run_folder
-from tokenloom.tasks.stages.checks import verify
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
+from tokenloom.tasks.stages.verify import verify
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pack_conversations, pretrain_job, sft_job
 from tokenloom.tasks.train.start import StageModel

@@ -19,9 +19,9 @@ from tokenloom.tasks.evaluate.generate import generate_text
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.tokenize import SharedInputs, UnitJob
 from tokenloom.tasks.rl.grpo import Grpo
-from tokenloom.tasks.stages.checks import verify
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
+from tokenloom.tasks.stages.verify import verify
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job
 

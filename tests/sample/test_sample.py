@@ -22,10 +22,11 @@ from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.model.samples import Sample
 from tokenloom.tasks.rl.screening import freeze_screening
 from tokenloom.tasks.sample.tasks import RejectionSampler
-from tokenloom.tasks.stages.checks import preflight, verify
+from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import dependants, stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.sweep import check_variants, variants_of
+from tokenloom.tasks.stages.verify import verify
 from tokenloom.tasks.train.lineage import lineage
 from tokenloom.tasks.train.trained import trained_texts
 

@@ -31,9 +31,10 @@ from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.reports.plan import planned_steps
 from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.rl.problems import load_problems
-from tokenloom.tasks.stages.checks import preflight, verify
+from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.supervised import RECORDS_CHECKED_EARLY
+from tokenloom.tasks.stages.verify import verify
 from tokenloom.tasks.train import packing
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.packing import best_fit

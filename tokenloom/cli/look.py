@@ -78,11 +78,11 @@ def verify(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Recount and rehash what is stored, and name each damaged object."""
     from tokenloom.storage.store import Store
     from tokenloom.tasks.reports.summary import stage_summary
-    from tokenloom.tasks.stages import checks
+    from tokenloom.tasks.stages.verify import verify as verify_stored
 
     loaded, overrides = load_existing(recipe, overrides)
     with Store(loaded.store).explain_errors("read"):
-        checked, damage = checks.verify(loaded, as_typed(recipe, overrides))
+        checked, damage = verify_stored(loaded, as_typed(recipe, overrides))
     if not checked:
         raise RecipeError(f"{loaded.store} holds nothing of {loaded.name} to verify. Run it first, or correct `store`.")
     if damage:
