@@ -33,10 +33,10 @@ from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.pieces import DOCUMENTS
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.decontaminate import Decontaminator, ProblemIndex
+from tokenloom.tasks.data.ngrams import hash_ngrams, words_of
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.data.secrets import find_secret, masked
 from tokenloom.tasks.data.texts import File
-from tokenloom.tasks.data.words import hash_runs, words_of
 from tokenloom.tasks.mixture.classifier import Classifier
 from tokenloom.tasks.mixture.duplicates import MAX_FILES
 from tokenloom.tasks.mixture.minhash import signature
@@ -211,7 +211,7 @@ def long_lines(default: Decontaminator, further: Decontaminator) -> None:
 
 def shingles(text: str) -> np.ndarray:
     words = words_of(text)
-    return np.unique(hash_runs(words, max(1, min(5, len(words)))))
+    return np.unique(hash_ngrams(words, max(1, min(5, len(words)))))
 
 
 def planted_copies(texts: Sequence[str]) -> Iterator[tuple[int, str, float]]:

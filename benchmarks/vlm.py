@@ -20,7 +20,7 @@ from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.sources import read_vision_config
 from tokenloom.tasks.model.vision import read_vision_decoder
-from tokenloom.tasks.rewards.rewards import pass_rate
+from tokenloom.tasks.rewards.rates import pass_rate
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
 CHOICES = {

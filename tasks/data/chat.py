@@ -42,7 +42,7 @@ _TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object
 _TOOLS = [{"type": "function", "function": _TOOL}]
 
 Span = tuple[int, int]
-"""Where in a rendered text an answer starts, and where the token that ends it does."""
+"""A span gives where in a rendered text an answer starts, and where the token that ends it does."""
 
 
 class TemplateRefuses(BadRecord):
@@ -54,7 +54,7 @@ class Answer(NamedTuple):
 
     first: int
     lead: str
-    """What the template wrote before the answer in its first text."""
+    """The template wrote this before the answer, in its first text."""
     last: int
 
 
@@ -65,7 +65,7 @@ class Formatted(NamedTuple):
     then: list[int]
     answers: list[Answer]
     omitted: frozenset[str] = frozenset()
-    """What the conversation has and the template left out, such as `reasoning`."""
+    """The template left these parts of the conversation out, such as `reasoning`."""
 
 
 class _CallForm(NamedTuple):

@@ -18,8 +18,7 @@ from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.columns import Columns, has_value
 from tokenloom.tasks.data.dataset import BadRecord, DatasetConfig, Parser, Record, field_names, normalize, required
 from tokenloom.tasks.data.files import backend_of
-from tokenloom.tasks.data.images import Image, load_image
-from tokenloom.tasks.data.origins import origins_of
+from tokenloom.tasks.data.images import Image, load_image, origins_of
 from tokenloom.tasks.data.secrets import find_secret
 from tokenloom.tasks.data.texts import texts_in
 
@@ -27,7 +26,7 @@ MAX_TURNS = 1000
 MAX_CHARS = 4_000_000
 MAX_IMAGES = 64
 CAPTION_REQUEST = "Describe the image."
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # data sets and templates differ in what they call it
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # datasets and templates differ in what they call it
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
 _REQUESTS = {"instruction": "output", "prompt": "completion", "question": "answer"}
@@ -53,7 +52,7 @@ _SPARE = {
     "testcase": ("code",),
     "finish": ("sample", "ids", "reason"),
 }
-"""Fields that are no content, by their set or a field that tells it: self-oss-instruct, OpenCoder's, our samples."""
+"""These fields are no content in self-oss-instruct, OpenCoder's set and our samples, each known by name or field."""
 
 _LAYOUTS = (
     "A conversation has `messages` or `conversations`, `instruction` and `output`, `prompt` and `completion`, or "

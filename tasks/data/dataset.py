@@ -24,17 +24,17 @@ from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import counted, printable
-from tokenloom.tasks.data.columns import Columns, plain
-from tokenloom.tasks.data.files import checksum_of, is_unchanged, list_files
+from tokenloom.tasks.data.columns import Columns, Where, partition_of, plain
+from tokenloom.tasks.data.files import checksum_of, is_unchanged
+from tokenloom.tasks.data.globs import list_files
 from tokenloom.tasks.data.secrets import masked
-from tokenloom.tasks.data.where import Where, partition_of
 
 T = TypeVar("T")
 Example = TypeVar("Example")
 Record = dict[str, Any]
 
 MAX_RECORD_BYTES = 256_000_000
-"""The most that becomes Python objects at once: a JSON record, a Parquet row, or one string of a larger row."""
+"""No more becomes Python objects at once: a JSON record, a Parquet row, or one string of a larger row."""
 _CHECK_FILE = "Check that it is whole, readable and what its extension says, with its text in UTF-8."
 _LONG_WINDOW = (
     "Its zstd window is over 128 MB, as `--long` makes it. Unpack it with `zstd -d --long=31`, and compress it without."
@@ -55,18 +55,18 @@ class DatasetConfig:
     dataset: DatasetBlock
     kind: str = "text"
     needs: tuple[str, ...] | None = ()
-    """Fields that filters read, which every record must have. None asks for whole records."""
+    """Filters read these fields, so every record must have them. None asks for whole records."""
     image_size: int | None = None
-    """The side of the square to which images are scaled. None keeps their size."""
+    """Images are scaled to a square with this side. None keeps their size."""
     decodes_late: bool = False
-    """Whether a reader may leave the content of a repository's files as bytes, for `File.decoded`."""
+    """If true, a reader may leave the content of a repository's files as bytes, for `File.decoded`."""
 
 
 class BadRecord(ValueError):
     """A record cannot be used. The message gives the cause and the remedy, and the dataset adds the file and line."""
 
     reason = "malformed record"
-    """Under which it is counted, if it is skipped."""
+    """A skipped record is counted under this reason."""
     count = 1
 
 
@@ -95,7 +95,7 @@ class BadRecordAt(BadRecord):
 
 
 Records = Iterator[tuple[int, Record | BadRecord]]
-"""Records by position. An error stands for a record that cannot be read, but after which reading can go on."""
+"""Each record follows its position. An error stands for one that cannot be read, but after which reading goes on."""
 
 
 def not_read(names: Sequence[str], kind: str) -> str:
@@ -148,14 +148,14 @@ class Parser(ABC, Generic[Example]):
 
     threads = 1
     columns: Sequence[str] | None = None
-    """The only fields that `parse` needs, with a dot before a nested one. Any may be absent. None means all."""
+    """`parse` needs only these fields, with a dot before a nested one. Any may be absent. None means all."""
     alternatives: Sequence[Sequence[str]] = ()
-    """Groups of fields of which `parse` reads one. A field in `dataset.columns` hides the others of its groups."""
+    """`parse` reads one field of each group. A field in `dataset.columns` hides the others of its groups."""
     late_column = ""
-    """A nested string field that `parse` also takes as bytes."""
+    """`parse` also takes this nested string field as bytes."""
     columns_setting = "`dataset.columns`"
     skip_advice = ""
-    """Follows a bad record's error, where the data may not be the user's to correct."""
+    """This follows a bad record's error, where the data may not be the user's to correct."""
 
     def __init__(self, config: DatasetConfig) -> None:
         self.config = config
@@ -183,9 +183,9 @@ class Dataset(Generic[Example]):
     def __init__(self, reader: RecordReader, parser: Parser[Example]) -> None:
         self.reader, self.parser, self.config = reader, parser, parser.config
         self.skipped: Counter[str] = Counter()
-        """The records that were left out, by reason."""
+        """Counts the records that were left out, by reason."""
         self.first_skipped: dict[str, str] = {}
-        """For each reason, the first such record's place and cause."""
+        """Holds for each reason the first such record's place and cause."""
         self._names, self._where = parser.names, Where(self.config.dataset)
         self._taken = 0  # records that count towards `max_records`
 

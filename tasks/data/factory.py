@@ -1,13 +1,15 @@
 """`DatasetFactory`, the one way in for every stage's data: it pairs a backend's reader with a mode's parser.
 
-The reader around a user's own class is here too.
+The readers that list a dataset's files are here too: by `files`, by `hub`, and through a user's own class.
 """
 
 import inspect
 import itertools
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import cloudpickle
@@ -16,14 +18,18 @@ from tokenloom.configs.blocks import DatasetBlock, ProblemsBlock
 from tokenloom.errors import DataError, RecipeError, TokenloomError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
+from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.user_code import UserFunction
 from tokenloom.tasks.data.conversations import SftParser, VisionParser
-from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, RecordReader, Records
-from tokenloom.tasks.data.files import backend_of, list_files
+from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, RecordReader, Records, not_read
+from tokenloom.tasks.data.files import backend_of
 from tokenloom.tasks.data.folders import FolderReader
-from tokenloom.tasks.data.listed import FILE_READERS, FilesReader, HubReader
+from tokenloom.tasks.data.globs import Matches, files_by_default, files_of_split, in_order, list_files, matches_of
+from tokenloom.tasks.data.jsonl import JsonlReader
+from tokenloom.tasks.data.parquet import ParquetReader
 from tokenloom.tasks.data.problems import ProblemParser
 from tokenloom.tasks.data.secrets import masked
+from tokenloom.tasks.data.tables import ArrowReader, CsvReader
 from tokenloom.tasks.data.texts import PretrainParser
 
 PARSERS: dict[str, type[Parser[Any]]] = {
@@ -33,11 +39,18 @@ PARSERS: dict[str, type[Parser[Any]]] = {
     "vlm": VisionParser,
     "vlm_sft": VisionParser,
 }
+FILE_READERS: dict[str, Callable[[DatasetBlock], RecordReader]] = {
+    "jsonl": JsonlReader,
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "csv": CsvReader,
+    "tsv": partial(CsvReader, separators="\t,;"),
+}
 _ANY_SPLIT = ("fields", "examples")  # the kinds that text is compared with, and that are not trained on or scored
 
 
 class BuiltInDataset(Dataset[Any]):
-    """Any mode on files of any format or on the Hub, or a mixture's folders."""
+    """Reads any mode from files of any format or from the Hub, or a mixture's folders."""
 
     def __init__(self, config: DatasetConfig, split: str = "train") -> None:
         block, parser = config.dataset, PARSERS[config.mode]
@@ -73,12 +86,11 @@ class DatasetFactory:
         readers = {}
         for name, each in _configs(config).items():
             backend, found = cls._find(each)
-            if isinstance(found, NamedClass):
-                readers[name] = Reader(each, backend, split, found)
+            if found is BuiltInDataset:
+                readers[name] = Reader(each, backend, split)
             else:
-                readers[name] = Reader(
-                    each, backend, split, None if found is BuiltInDataset else RegisteredClass.of(found)
-                )
+                own = found if isinstance(found, NamedClass) else RegisteredClass.of(found)
+                readers[name] = Reader(each, backend, split, own)
         return readers
 
     @classmethod
@@ -124,12 +136,12 @@ class DatasetFactory:
 
 @dataclass(frozen=True)
 class Reader:
-    """All that any process needs to open one dataset, a user's class included."""
+    """Holds all that any process needs to open one dataset, a user's class included."""
 
     config: DatasetConfig
     backend: str
     split: str
-    own: "NamedClass | RegisteredClass | None"
+    own: "NamedClass | RegisteredClass | None" = None
 
     def open(self, image_size: int | None = None) -> Dataset[Any]:
         config = replace(self.config, image_size=image_size)
@@ -191,6 +203,78 @@ def _infer_backend(block: DatasetBlock) -> str:
         return "huggingface"
     names = block.files if all(map(backend_of, block.files)) else [file.name for file in list_files(block.files)]
     return min((str(backend_of(name)) for name in names), key=list(FILE_READERS).index)
+
+
+@dataclass(frozen=True)
+class FilesReader(RecordReader):
+    """Lists the files of the recipe's split, or else of `split`. Each is read in its format, or else all by `own`."""
+
+    split: str
+    own: RecordReader | None = None
+
+    def files(self) -> tuple[DataFile, ...]:
+        return self._in_split(self._matches())
+
+    def left_out(self) -> Iterator[str]:
+        globs = self._matches()
+        matched = {file for each in globs for file in each.files}
+        if (others := in_order(matched - {*self._in_split(globs)})) and not self.block.split:
+            yield f"{not_read([file.name for file in others], 'files')} To read every split, set `split: all`."
+        if notes := sorted({url for each in globs for url in each.notes} - {file.url for file in matched}):
+            yield f"{not_read([*map(posixpath.basename, notes)], 'files')} To read a README or a licence, name it."
+        if staged := [path for each in globs for path in each.staged]:
+            yield f"{not_read(staged, 'files')} To read a path with a leading `_`, spell that out in the glob."
+        if any("_delta_log/" in path for path in staged):
+            yield "A Delta table is read without its log, so with the rows that it has deleted. VACUUM it first."
+
+    def unit_count(self, file: DataFile, unit_bytes: int) -> int:
+        return self._reader_of(file).unit_count(file, unit_bytes)
+
+    def unit_around(self, file: DataFile, offset: int, unit_bytes: int) -> Unit:
+        return self._reader_of(file).unit_around(file, offset, unit_bytes)
+
+    def records(self, unit: Unit, columns: Sequence[str] | None, late: str = "") -> Records:
+        return self._reader_of(unit.file).records(unit, columns, late)
+
+    def place(self, unit: Unit, position: int) -> str:
+        return self._reader_of(unit.file).place(unit, position)
+
+    def _reader_of(self, file: DataFile) -> RecordReader:
+        reader = FILE_READERS.get(str(self.block.backend)) or FILE_READERS[backend_of(file.name) or "jsonl"]
+        return self.own or reader(self.block)
+
+    def _matches(self) -> list[Matches]:
+        return matches_of(self.block.files or (), bool(self.own or self.block.backend), self.block.edition)
+
+    def _in_split(self, globs: Sequence[Matches]) -> tuple[DataFile, ...]:
+        every = in_order(file for each in globs for file in each.files)
+        if (split := self.block.split or self.split) == "all":
+            return every
+        if self.block.split:
+            return files_of_split(every, split)
+        return in_order(file for each in globs for file in files_by_default(each, split))
+
+
+class HubReader(FilesReader):
+    """Lists a configuration's split, or what `path` matches, at one commit."""
+
+    def files(self) -> tuple[DataFile, ...]:
+        from tokenloom.tasks.data.hub import list_hub  # `datasets` takes two seconds, which workers are spared
+
+        if self.block.path:
+            return super().files()
+        return list_hub(self.block.hub, self.block.config, self.block.revision, self.block.split or self.split)
+
+    def left_out(self) -> Iterator[str]:
+        return super().left_out() if self.block.path else iter(())
+
+    def digest(self) -> str:
+        return fingerprint([Checksum(file.size, file.version) for file in self.files()])
+
+    def _matches(self) -> list[Matches]:
+        from tokenloom.tasks.data.hub import match_on_hub
+
+        return match_on_hub(self.block.hub, self.block.path, self.block.revision)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,24 @@
-"""Finds the files behind a recipe's globs, and fetches their bytes from a disk, any fsspec URL or the Hub."""
+"""Fetches a data file's bytes from a disk, any fsspec URL or the Hub, and tells its format by its name.
 
-import fnmatch
-import glob
+`open_ranges` lets a decoder read a remote file as if it were local. The decoder states the byte ranges that it needs.
+They are joined into few requests, which run ahead of it on threads, in bounded memory. The caches of fsspec would read
+whole blocks, and so also the columns that are not needed.
+"""
+
+import io
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from queue import Queue
+from typing import Any, TypeVar
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
-from tokenloom.configs.blocks import EDITION
-from tokenloom.errors import RETRY, DataError, RecipeError, Remedy, TokenloomError, TransientError
+from tokenloom.errors import RETRY, DataError, RecipeError, TokenloomError, TransientError
 from tokenloom.redaction import redacted
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.retry import (
@@ -30,128 +33,46 @@ from tokenloom.storage.retry import (
 )
 from tokenloom.storage.store import Checksum
 
-WHERE_PATHS_START = Remedy(
-    "a relative path starts at the recipe's folder, or at the working directory in --set.",
-    "it is a path on the machine that does the work.",
-)
 T = TypeVar("T")
+Range = tuple[int, int]
 
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_BACKENDS = {
+CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+BACKENDS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_BESIDE_ARROW = re.compile(r"dataset_info\.json|dataset_dict\.json|state\.json|cache-.*\.arrow")
-_OTHER_CODECS = (".xz", ".lzma", ".lz4", ".br", ".zip", ".7z", ".rar")
 _FROZEN_ON_HUB = re.compile(r"hf://datasets/[^/@]+/[^/@]+@[0-9a-f]{40}/")
 _REQUEST_BYTES = 2**23
-_ESCAPED = re.compile(r"\[[*?\[]\]")
+AHEAD_BYTES = 2**24
+"""A request runs at most this far ahead of its reader."""
+LARGE_BYTES = 2**23
+GAP_BYTES = 2**20
+_CHUNK_BYTES = 2**19
+_REQUESTS_AHEAD = 2
 
 
 def codec_of(name: str) -> str | None:
-    return _CODECS.get(posixpath.splitext(name.lower())[1])
+    return CODECS.get(posixpath.splitext(name.lower())[1])
 
 
 def backend_of(name: str) -> str | None:
     """Returns the backend that a file's or a glob's extension stands for."""
     name = posixpath.splitext(name)[0] if codec_of(name) else name
-    return _BACKENDS.get("." + name.lower().rpartition(".")[2])
-
-
-def data_files(paths: Collection[str], with_tables: bool = False) -> list[str]:
-    """Returns the paths that hold records. Unless `with_tables`, only JSON and Parquet count where there are any."""
-    found = [path for path in paths if backend_of(path)]
-    if any(backend_of(path) == "arrow" for path in found) and "state.json" in map(posixpath.basename, paths):
-        found = [path for path in found if not _BESIDE_ARROW.fullmatch(posixpath.basename(path))]  # `save_to_disk`
-    return [path for path in found if with_tables or backend_of(path) in ("jsonl", "parquet")] or found
-
-
-def _without_notes(paths: Collection[str], edition: int) -> list[str]:
-    """Leaves out a README or a licence that lies among files of another format."""
-    notes = {path for path in paths if re.fullmatch(r"(README|LICEN[CS]E)(\.\w+)?", posixpath.basename(path), re.I)}
-    formats = {posixpath.splitext(path)[1] for path in paths if path not in notes}
-    return [path for path in paths if edition == 1 or not formats or posixpath.splitext(path)[1] in formats]
-
-
-class Matches(NamedTuple):
-    """A glob from its first wildcard on, and each file with its path from there: none, if it is named outright."""
-
-    glob: str
-    files: dict[DataFile, str]
-    staged: list[str]
-    """The paths that are passed over for a leading underscore, as Spark's `_temporary` is by pyarrow."""
-
-
-def list_files(patterns: Sequence[str], any_extension: bool = False) -> tuple[DataFile, ...]:
-    """Returns the data files that the globs match, each once, sorted. A folder stands for the files below it."""
-    return in_order(file for each in matches_of(patterns, any_extension) for file in each.files)
-
-
-def in_order(files: Iterable[DataFile]) -> tuple[DataFile, ...]:
-    return tuple(sorted(set(files), key=lambda file: file.url))
-
-
-def matches_of(patterns: Sequence[str], any_extension: bool, edition: int = EDITION) -> list[Matches]:
-    found: dict[str, tuple[int, str]] = {}
-    globs, is_data = [], str if any_extension else backend_of
-    for pattern in patterns:
-        with _explain_errors(pattern, "listed"):
-            fs, whole = open_fs(pattern)
-            matches, staged = request_file(pattern, partial(_glob, is_data=is_data, edition=edition), patience=0)
-        kept = _without_notes(matches, edition) if any_extension else data_files(matches, edition > 1)
-        files = {path: matches[path] for path in kept}
-        if not matches:
-            raise DataError(f"{pattern} matches no file. Correct `dataset.files`:", WHERE_PATHS_START)
-        for path in sorted(matches.keys() - files.keys()):
-            unpacked, extension = posixpath.splitext(path)
-            is_missed = backend_of(unpacked) and unpacked not in files and unpacked in data_files([*files, unpacked])
-            if extension.lower() in _OTHER_CODECS and is_missed:
-                raise DataError(
-                    f"{path} is compressed as {extension}, which cannot be read. "
-                    f"Unpack it, or compress it as one of {', '.join(_CODECS)}."
-                )
-        if not files:
-            raise DataError(
-                f"{pattern} matches only files such as {posixpath.basename(min(matches))}, which are not named "
-                f"{', '.join(_BACKENDS)}. Convert them, or set `dataset.backend` to their format."
-            )
-        found |= {_url_of(fs, path): _size_and_version(fs, info) for path, info in files.items()}
-        depth = whole.count("/") + 1 if whole in matches else fixed_depth(whole)
-        below = {_url_of(fs, path): path_from(path, depth) for path in files}
-        staged = [path_from(path, depth) for path in staged if is_data(path)]
-        globs.append((path_from(whole, depth), below, staged))
-    paths = {url: "/" + url.partition("://")[2] if "://" in url else url for url in found}
-    root = posixpath.commonpath([posixpath.dirname(path) for path in paths.values()] or ["/"])
-    listed = {url: DataFile(url, posixpath.relpath(paths[url], root), *found[url]) for url in found}
-    return [Matches(rest, {listed[url]: path for url, path in below.items()}, staged) for rest, below, staged in globs]
-
-
-def fixed_depth(pattern: str) -> int:
-    """Returns how many parts of a path come before the first that has a wildcard."""
-    parts = _ESCAPED.sub("_", pattern.rstrip("/")).split("/")
-    return next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-
-
-def path_from(path: str, depth: int) -> str:
-    return "/".join(path.split("/")[depth:])
-
-
-def _url_of(fs: fsspec.AbstractFileSystem, path: str) -> str:
-    return fs.unstrip_protocol(path).removeprefix("file://")
+    return BACKENDS.get("." + name.lower().rpartition(".")[2])
 
 
 def is_unchanged(file: DataFile) -> bool:
     if _FROZEN_ON_HUB.match(file.url):  # a commit cannot change, and reading shows if it is gone
         return True
-    with _explain_errors(file.url, "read"):
+    with explain_errors(file.url, "read"):
         try:
             fs, info = request_file(file.url, lambda fs, path: (fs, fs.info(path)))
         except (FileNotFoundError, NotADirectoryError):
             return False
-        return info["type"] == "file" and _size_and_version(fs, info) == (file.size, file.version)
+        return info["type"] == "file" and size_and_version(fs, info) == (file.size, file.version)
 
 
 def is_local(url: str) -> bool:
@@ -185,7 +106,7 @@ def fetch(file: DataFile, start: int, end: int) -> Generator[bytes, None, None]:
         return
     for at in range(start, end, _REQUEST_BYTES):
         until = min(end, at + _REQUEST_BYTES)
-        with _explain_errors(file.url, "read"):
+        with explain_errors(file.url, "read"):
             block = request_file(file.url, partial(_read_range, start=at, end=until))
             if len(block) != until - at:
                 raise ConnectionError(f"{len(block):,} bytes came instead of {until - at:,}")
@@ -215,10 +136,7 @@ def read_file(url: str, limit: int) -> bytes:
         raise
     except Exception as error:  # each file system has errors of its own
         if is_outage(error):
-            cause = redacted(str(error))
-            raise TransientError(
-                f"{url} cannot be read: {cause}. Check that its server is up, and run again."
-            ) from None
+            raise TransientError(f"{_failure(url, 'read', error)} Check that its server is up, and", RETRY) from None
         raise error if isinstance(error, OSError | ValueError) else OSError(str(error)) from None
 
 
@@ -232,73 +150,148 @@ def checksum_of(file: DataFile) -> Checksum:
     return request_file(file.url, read)
 
 
-def fixed_folder(pattern: str) -> str:
-    """Returns the folder below which all of a glob's matches lie."""
-    return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
-
-
 @contextmanager
-def _explain_errors(url: str, verb: str) -> Iterator[None]:
+def explain_errors(url: str, verb: str) -> Iterator[None]:
     """Raises `DataError` for a location that is wrong, and `TransientError` for one that does not answer."""
     try:
         yield
     except TokenloomError:
         raise
     except Exception as error:  # each file system has errors of its own
-        cause = f"{url} cannot be {verb}: {redacted(str(error)).rstrip('.') or type(error).__name__}."
+        cause = _failure(url, verb, error)
         if not is_outage(error) and (verb == "listed" or isinstance(error, FileNotFoundError | PermissionError)):
             raise DataError(f"{cause} Check the location and your access to it.") from None
         raise TransientError(f"{cause} Check that its server is up, and", RETRY) from None
 
 
-class _LinkedFolders(LocalFileSystem):
-    """Lists a link to a folder as a folder, as `glob` does, unless it leads back to one that it lies in."""
-
-    def ls(self, path: str, detail: bool = True, **options: Any) -> list[dict[str, Any]]:
-        found, above = super().ls(path, detail=True), {each.resolve() for each in Path(path, "_").parents}
-        for info in found:
-            if info["islink"] and os.path.isdir(info["name"]) and Path(info["name"]).resolve() not in above:
-                info["type"] = "directory"
-        return found
+def _failure(url: str, verb: str, error: Exception) -> str:
+    return f"{url} cannot be {verb}: {redacted(str(error)).rstrip('.') or type(error).__name__}."
 
 
-def _glob(
-    fs: fsspec.AbstractFileSystem, path: str, is_data: Callable[[str], object], edition: int
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """Returns the files that a glob stands for, and the paths that it passes over for an underscore."""
-    if fs.isfile(path):
-        return {path: fs.info(path)}, []
-    if follows_links := edition > 1 and isinstance(fs, LocalFileSystem):
-        fs = _LinkedFolders()
-    matches = fs.glob(glob.escape(path) if glob.has_magic(path) and fs.isdir(path) else path, detail=True)
-    folders = [match for match, info in matches.items() if info["type"] == "directory" and not _hides(".", match, path)]
-    beside = (match for match in matches.keys() - folders if not posixpath.basename(match).startswith((".", "_")))
-    if edition == 1 and (len(matches) > 1 or path.endswith("*")):
-        folders = []
-    elif path.endswith("*") and any(map(is_data, beside)):
-        folders = []  # data/* means the files there, if it has any
-    for folder in folders:
-        matches |= fs.glob(f"{glob.escape(folder)}/**", detail=True)
-    # A listing describes a link, and `info` the file behind it.
-    visible = {match: info for match, info in matches.items() if not _hides(".", match, path)}
-    visible = {match: fs.info(match) if info.get("islink") else info for match, info in visible.items()}
-    files = [match for match, info in visible.items() if info["type"] == "file"]
-    found_in = str if folders or path.endswith("**") else posixpath.dirname  # **/*.py names its files, as in `glob`
-    is_searched = edition > 1 and (folders or "**" in path)
-    staged = [match for match in files if is_searched and _hides("_", found_in(match), path)]
-    files = sorted({*files} - {*staged}, key=lambda match: (len(match), match), reverse=True)
-    if follows_links:  # a folder that is reached in several ways is read once, by the shortest
-        files = list({Path(match).parent.resolve() / Path(match).name: match for match in files}.values())
-    return {match: visible[match] for match in files}, sorted(staged)
-
-
-def _hides(mark: str, match: str, pattern: str) -> bool:
-    """Applies a shell's rule for dots: a name that starts with `mark` is matched only by a part that does too."""
-    folder = fixed_folder(pattern)
-    named = [part for part in pattern.removeprefix(folder).split("/") if part.startswith(mark)]
-    hidden = [name for name in match.removeprefix(folder).split("/") if name.startswith(mark)]
-    return not all(any(fnmatch.fnmatchcase(name, part) for part in named) for name in hidden)
-
-
-def _size_and_version(fs: fsspec.AbstractFileSystem, info: dict[str, Any]) -> tuple[int, str]:
+def size_and_version(fs: fsspec.AbstractFileSystem, info: dict[str, Any]) -> tuple[int, str]:
     return info["size"], str(info.get("ETag") or info.get("mtime") or fs.ukey(info["name"]))
+
+
+# Reading ahead
+
+
+@contextmanager
+def open_ranges(file: DataFile, ranges: Iterable[Range]) -> Iterator[io.RawIOBase]:
+    """Opens a file whose ranges will each be read from start to end, several at a time. Other reads cost requests."""
+    if is_local(file.url):
+        with io.FileIO(file.url) as local:
+            yield local
+        return
+    with _RemoteFile(file, ranges) as remote:
+        try:
+            yield remote
+        except Exception:
+            if remote.error:  # a decoder may have reported the failed download as damage
+                raise remote.error from None
+            raise
+
+
+def coalesce(ranges: Iterable[Range]) -> list[list[Range]]:
+    """Groups ranges into requests. A large range ends its request, since a reader needs what follows it at once."""
+    requests: list[list[Range]] = []
+    for start, end in sorted(ranges):
+        if requests:
+            before, until = requests[-1][-1]
+            if until - before < LARGE_BYTES and 0 <= start - until <= max(GAP_BYTES, (end - start) // 8):
+                requests[-1].append((start, end))
+                continue
+        requests.append([(start, end)])
+    return requests
+
+
+class _Request(threading.Thread):
+    """Downloads neighbouring ranges at once, and queues their chunks, each after its offset, or else an error."""
+
+    def __init__(self, file: DataFile, ranges: list[Range]) -> None:
+        super().__init__(name="download", daemon=True)
+        self.chunks = [
+            (at, min(end, at + _CHUNK_BYTES)) for start, end in ranges for at in range(start, end, _CHUNK_BYTES)
+        ]
+        self.queue = Queue[tuple[int, bytearray] | Exception](AHEAD_BYTES // _CHUNK_BYTES)
+        self._file, self._is_wanted = file, True
+
+    def run(self) -> None:
+        at, held = self.chunks[0][0], bytearray()
+        try:
+            with closing(fetch(self._file, at, self.chunks[-1][1])) as blocks:
+                for start, end in self.chunks:
+                    while self._is_wanted and at + len(held) < end:
+                        held += next(blocks)
+                    if not self._is_wanted:
+                        return
+                    self.queue.put((start, held[start - at : end - at]))
+                    del held[: end - at]
+                    at = end
+                next(blocks, None)  # a response that is read to its end leaves its connection for the next
+        except Exception as error:  # raised in the reader, once it has taken all that came before
+            self.queue.put(error)
+
+    def close(self) -> None:
+        self._is_wanted = False
+        while not self.queue.empty():
+            self.queue.get()
+
+
+class _RemoteFile(io.RawIOBase):
+    """Holds each chunk from its arrival until it is read. A read that was not planned gets a new request."""
+
+    def __init__(self, file: DataFile, ranges: Iterable[Range]) -> None:
+        self.error: Exception | None = None
+        self._file, self._at, self._unplanned_bytes = file, 0, GAP_BYTES
+        self._requests: list[_Request] = []
+        self._awaited: dict[int, int] = {}  # by a chunk's offset, its request
+        self._held: dict[int, memoryview] = {}
+        within = ((start, min(end, file.size)) for start, end in ranges if 0 <= start < min(end, file.size))
+        for request in coalesce(within):
+            self._plan(request)
+
+    def _plan(self, ranges: list[Range]) -> None:
+        self._requests.append(request := _Request(self._file, ranges))
+        self._awaited |= {start: len(self._requests) - 1 for start, _ in request.chunks}
+
+    def readinto(self, buffer: Any) -> int:
+        view, filled = memoryview(buffer).cast("B"), 0
+        if self._at < self._file.size and self._at not in self._held and self._at not in self._awaited:
+            self._plan([(self._at, min(self._file.size, self._at + self._unplanned_bytes))])
+            self._unplanned_bytes *= 4
+        while filled < len(view) and (self._at in self._held or self._at in self._awaited):
+            chunk = self._take(self._at)
+            count = min(len(chunk), len(view) - filled)
+            view[filled : filled + count] = chunk[:count]
+            filled, self._at = filled + count, self._at + count
+            if count < len(chunk):
+                self._held[self._at] = chunk[count:]
+        return filled
+
+    def _take(self, offset: int) -> memoryview:
+        while offset not in self._held:
+            requests = self._requests[(number := self._awaited[offset]) : number + 1 + _REQUESTS_AHEAD]
+            for request in requests:
+                if not request.ident:
+                    request.start()
+            if isinstance(arrived := self.error or requests[0].queue.get(), Exception):
+                self.error = arrived
+                raise arrived
+            self._held[arrived[0]] = memoryview(arrived[1])
+            self._awaited.pop(arrived[0], None)
+        return self._held.pop(offset)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: self._file.size}[whence]
+        return self._at
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        for request in self._requests:
+            request.close()
+        super().close()

@@ -30,12 +30,12 @@ from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.data.dataset import BadRecord, Record, RecordReader, Records, not_read
-from tokenloom.tasks.data.files import WHERE_PATHS_START, fixed_depth, path_from
+from tokenloom.tasks.data.globs import WHERE_PATHS_START, fixed_depth, path_from
 from tokenloom.tasks.data.texts import ListedFiles, Unread
 
 MAX_FILE_BYTES = 20_000_000
 GROUP_BYTES = 4_000_000
-"""The most text in one group of a folder's files, unless it is a single file."""
+"""One group of a folder's files has at most this much text, unless it is a single file."""
 _LANGUAGE_BYTES = 2**14  # how much of a file decides its language, where its name does not
 _GROUP_MARK = "#"
 _BROKEN = "broken"

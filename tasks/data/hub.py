@@ -21,7 +21,8 @@ from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.retry import with_retries
 from tokenloom.tasks.common import hub
-from tokenloom.tasks.data.files import Matches, backend_of, data_files, fixed_folder, matches_of
+from tokenloom.tasks.data.files import backend_of
+from tokenloom.tasks.data.globs import Matches, data_files, fixed_folder, matches_of
 
 T = TypeVar("T")
 

@@ -26,8 +26,7 @@ from pydantic_core import from_json
 from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadRecord, BadRecordAt, RecordReader, Records, damage_at
-from tokenloom.tasks.data.files import codec_of
-from tokenloom.tasks.data.ranges import open_ranges
+from tokenloom.tasks.data.files import codec_of, open_ranges
 
 # Each unit of a compressed file decompresses all of it, so a slow codec gets few, and each is four times the size.
 _MOST_UNITS = {"zstd": 16, "gzip": 4, "bz2": 1}

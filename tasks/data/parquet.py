@@ -1,6 +1,6 @@
 """Reads a Parquet file a unit at a time: only the row groups that `where` may match, and only the columns asked for.
 
-Arrow decodes everything but a string column that is too large for it, which is left to parquet_pages.py.
+Arrow decodes everything but the content of large repositories, which is left to parquet_pages.py.
 """
 
 import bisect
@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenloom.storage.mixtures import DataFile, Unit
+from tokenloom.tasks.data.columns import Condition, Where
 from tokenloom.tasks.data.dataset import (
     MAX_RECORD_BYTES,
     BadRecordAt,
@@ -24,10 +25,8 @@ from tokenloom.tasks.data.dataset import (
     Unmatched,
     damage_at,
 )
-from tokenloom.tasks.data.files import fetch
+from tokenloom.tasks.data.files import fetch, open_ranges
 from tokenloom.tasks.data.parquet_pages import Value, can_decode, column_values
-from tokenloom.tasks.data.ranges import open_ranges
-from tokenloom.tasks.data.where import Condition, Where
 
 MAX_LIST_BYTES = 2_000_000_000
 PAGED_BYTES = 2**26
@@ -40,7 +39,7 @@ _BATCH_ROWS = 256
 _FOOTER_BYTES = 2**16
 
 _footer_bytes: dict[str, int] = {}
-"""The largest footer met in each folder. Its files are alike, so one request then gets a whole footer."""
+"""Holds the size of each folder's largest footer. Its files are alike, so one request then gets a whole footer."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,16 @@ class _Leaf:
     index: int
     column: pq.ColumnSchema
     fields: tuple[pa.Field, ...]
-    """The fields from the record down to the leaf, a list's item included."""
+    """These lead from the record down to the leaf, and include a list's item."""
     name: str
-    """As parsers name it, such as `files.content`."""
+    """Parsers ask for it by this name, such as `files.content`."""
+
+    @property
+    def is_text_of_listed_struct(self) -> bool:
+        match [field.type for field in self.fields]:
+            case [outer, pa.StructType(), text] if not isinstance(text, pa.BaseExtensionType):
+                return isinstance(outer, _LIST_TYPES) and self.column.logical_type.type == "STRING"
+        return False
 
     def extent(self, group: _RowGroup) -> tuple[int, int]:
         """Returns where the column's part of a row group starts and ends in the file."""
@@ -202,31 +208,27 @@ def _rows(
     values, name = column_values(stream, group.metadata.column(leaf.index), leaf.column), leaf.fields[0].name
     others = _arrow_records(file, group, [each for each in leaves if each is not leaf])
     for position, record in enumerate(others, group.first_row):
-        count = len(record.get(name) or [None])
+        count = len(record[name] or [None])
         if len(strings := list(itertools.islice(values, count))) < count:
             raise pa.ArrowInvalid(f"`{leaf.name}` has too few values")
         sizes = [len(string or b"") for string in strings]
         _check_size(f"`{leaf.name}`", max(sizes), MAX_RECORD_BYTES, position)
         _check_size(f"`{name}`", sum(sizes), MAX_LIST_BYTES, position)
-        if len(leaf.fields) == 1:
-            record[name] = _text(strings[0], position)
-        elif record[name]:
+        if record[name]:
             structs = _Structs(record[name], leaf.fields[2].name, strings, position, leaf.name == late)
             record[name] = structs if sum(sizes) > LAZY_BYTES else list(structs)
         yield record
 
 
 def _leaf_to_page(group: _RowGroup, leaves: Sequence[_Leaf], late: str) -> _Leaf | None:
-    """Returns the column that is to stay undecoded, or else the largest if it may be too large for Arrow."""
+    """Returns the nested column that is to stay undecoded, or else the largest if it may be too large for Arrow."""
     chunks = {leaf.index: group.metadata.column(leaf.index) for leaf in leaves}
     for leaf in sorted(leaves, key=lambda leaf: (leaf.name != late, -chunks[leaf.index].total_uncompressed_size)):
-        chunk, types = chunks[leaf.index], [field.type for field in leaf.fields]
-        is_string = not isinstance(types[-1], pa.BaseExtensionType) and leaf.column.logical_type.type == "STRING"
-        in_list = len(types) == 3 and isinstance(types[0], _LIST_TYPES) and isinstance(types[1], pa.StructType)
-        has_sibling = in_list and sum(each.fields[0].name == leaf.fields[0].name for each in leaves) > 1
+        chunk = chunks[leaf.index]
+        has_sibling = sum(each.fields[0].name == leaf.fields[0].name for each in leaves) > 1  # to count the members by
         # A dictionary hides the size of repeated values, so a list with many members may be huge too.
-        is_large = chunk.total_uncompressed_size >= PAGED_BYTES or (in_list and chunk.num_values >= PAGED_MEMBERS)
-        if is_string and (len(types) == 1 or has_sibling) and (is_large or leaf.name == late) and can_decode(chunk):
+        is_large = chunk.total_uncompressed_size >= PAGED_BYTES or chunk.num_values >= PAGED_MEMBERS
+        if leaf.is_text_of_listed_struct and has_sibling and (is_large or leaf.name == late) and can_decode(chunk):
             return leaf
     return None
 
@@ -260,15 +262,12 @@ class _Structs(Sequence[Any]):
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
         others, value = self.others[index], self.strings[index]
-        string = bytes(value) if self.as_bytes and value else _text(value, self.position)
-        return others and others | {self.member: string}
-
-
-def _text(value: Value, position: int) -> str | None:
-    try:
-        return None if value is None else str(value, "utf-8")
-    except UnicodeDecodeError:
-        raise BadRecordAt(position, "its text is not UTF-8. Write the file again from decoded text.") from None
+        if not others or value is None:
+            return others and others | {self.member: None}
+        try:
+            return others | {self.member: bytes(value) if self.as_bytes and value else str(value, "utf-8")}
+        except UnicodeDecodeError:
+            raise BadRecordAt(self.position, "its text is not UTF-8. Write the file again from decoded text.") from None
 
 
 def _check_size(what: str, size: int, limit: int, position: int) -> None:

@@ -1,4 +1,4 @@
-"""Decodes one large string column of a Parquet file page by page, in place of Arrow. Only parquet.py needs this.
+"""Decodes the strings in a list column of a Parquet file page by page, in place of Arrow. Only parquet.py needs this.
 
 Writers keep a row within one page, so a repository of 1 GB is a page of 1 GB. A process that only reads such a row, as
 pyarrow 27 writes it with Snappy, peaks at 3.5 GB with `iter_batches`, and at 1.5 GB with this, which holds the page
@@ -51,7 +51,7 @@ def column_values(stream: IO[bytes], chunk: pq.ColumnChunkMetaData, column: pq.C
             _check(0 <= details[_COUNT] <= left, "it has more values than its column")
             left -= details[_COUNT]
             split = _split_v1 if header[_KIND] == _DATA else _split_v2
-            levels, encoding, page = split(_stored(stream, header, chunk), header, chunk, column)
+            levels, encoding, page = split(_stored(stream, header, chunk), header, chunk)
             depth = column.max_definition_level  # a value is present only at the highest level
             present = _runs(levels, depth.bit_length(), details[_COUNT]) == depth
             if encoding == _PLAIN or not present.any():
@@ -81,20 +81,19 @@ def _inflate(stored: memoryview, size: int, chunk: pq.ColumnChunkMetaData) -> me
 
 
 def _split_v1(
-    stored: memoryview, header: dict[int, Any], chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema
+    stored: memoryview, header: dict[int, Any], chunk: pq.ColumnChunkMetaData
 ) -> tuple[memoryview, int, memoryview]:
     """Returns a page's definition levels, encoding and values. Each kind of level follows its length."""
     page, details = _inflate(stored, header[_SIZE], chunk), header[_DETAILS[_DATA]]
-    encodings = details[_V1_REPETITION_ENCODING], details[_V1_DEFINITION_ENCODING]
-    for max_level, encoding in zip((column.max_repetition_level, column.max_definition_level), encodings, strict=True):
-        _check(not max_level or encoding == _RLE, "its levels have an obsolete encoding")
-        end = 4 + _LENGTH.unpack_from(page)[0] if max_level else 0
+    for encoding in (_V1_REPETITION_ENCODING, _V1_DEFINITION_ENCODING):
+        _check(details[encoding] == _RLE, "its levels have an obsolete encoding")
+        end = 4 + _LENGTH.unpack_from(page)[0]
         levels, page = page[4:end], page[end:]
     return levels, details[_V1_ENCODING], page
 
 
 def _split_v2(
-    stored: memoryview, header: dict[int, Any], chunk: pq.ColumnChunkMetaData, column: pq.ColumnSchema
+    stored: memoryview, header: dict[int, Any], chunk: pq.ColumnChunkMetaData
 ) -> tuple[memoryview, int, memoryview]:
     """Does the same for a page whose levels come uncompressed before its values, with their lengths in the header."""
     details = header[_DETAILS[_DATA_V2]]

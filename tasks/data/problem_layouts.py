@@ -25,7 +25,7 @@ STATEMENTS = ("prompt", "question", "text", "instruction", "problem", "problem_s
 NAMES = ("task_id", "problem_id", "id")
 _TESTS = ("test_list", "testcase", "test_cases", "unit_tests", "tests", "test", "input_output", "verification_info")
 _MORE_TESTS = re.compile(r"((hidden|private|public|visible|generated|extra)_)?(unit_?)?test(s|_?cases|_list|_code)?")
-"""Further fields of tests, which count and are never shown."""
+"""Tests in fields of these names count too, and are never shown."""
 _REFERENCES = ("canonical_solution", "code", "solution", "gold_standard_solution", "output", "response", "solutions")
 _UNCALLED = re.compile(r"(?ms)^(?:def|class) +(check|[tT]est\w*)\b(?!.*?\b\1\()")
 _NOT_RUN = (
@@ -33,7 +33,7 @@ _NOT_RUN = (
     *("memory_limit", "picture_num", "skill_types", "expected time complexity", "expected auxiliary space"),
     *("time_limit", "trials", "chosen_trial", "test_reward", "platform"),
 )
-"""Fields of MBPP, KodCode, TACO, Open R1 and LiveCodeBench that their own runners pass over."""
+"""The runners of MBPP, KodCode, TACO, Open R1 and LiveCodeBench pass over these fields of their sets."""
 _FUNCTION_NAMES = ("fn_name", "func_name", "function_name")
 _OF_SCRIPTS, _OF_FUNCTIONS = {"stdin", "stdin_stdout"}, {"functional", "function_call"}
 _OF_A_CASE = ("input", "output", "inputs", "outputs", "fn_name", "testtype", "test_cases", "explanation", "description")
@@ -59,9 +59,9 @@ class Grading:
 
     tests: Tests
     entry_point: str = ""
-    """Set in HumanEval's layout, whose prompt is the start of the program."""
+    """Only HumanEval's layout has an entry point, and its prompt is the start of the program."""
     asserts: Sequence[str] = ()
-    """Tests that are short enough to show."""
+    """These tests are short enough to show."""
 
 
 class Fields:
@@ -74,7 +74,7 @@ class Fields:
         self.record: Record = normalize(record)
         self.read = {*NAMES, *_REFERENCES, *_NOT_RUN}
         self.within: Record = {}
-        """The fields of its tests that play no part."""
+        """These fields of the record's tests play no part."""
 
     def has(self, name: str) -> bool:
         return has_value(self.record.get(name))

@@ -42,7 +42,7 @@ def problems_of(block: ScreenedBlock) -> dict[str, Dataset[Problem]]:
 @dataclass(frozen=True)
 class ProblemSet:
     problems: list[Problem]
-    """Those that are scored: the draw of `max_problems`."""
+    """These problems are scored. `max_problems` draws them from `every`."""
     every: list[Problem]
     skipped: int
     unmatched: int = 0

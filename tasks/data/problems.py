@@ -32,21 +32,21 @@ class Problem:
     tests: Tests | None
     """A number is the final answer. None leaves grading to the user's function."""
     record: Record = field(default_factory=dict, hash=False, repr=False)
-    """Kept only for the user's function."""
+    """The record is kept only for the user's function."""
     earlier: tuple[Turn, ...] = ()
-    """The turns before the statement, such as a system prompt."""
+    """These turns come before the statement, as a system prompt does."""
     task: str = ""
-    """The statement as the set has it, with nothing added."""
+    """The task is the statement as the set has it, with nothing added."""
     brief: str = ""
-    """In MBPP's layout, the task and its first test, which is how the public harnesses prompt with it."""
+    """In MBPP's layout this is the task and its first test, which is how the public harnesses prompt with it."""
     reference: str = ""
-    """The set's own answer, as code or as a chat answer."""
+    """The reference is the set's own answer, as code or as a chat answer."""
     solution: str = ""
-    """The same where it is `canonical_solution` or `code`, and so is bare code that continues the opening."""
+    """This is the reference where that is bare code which continues the opening: `canonical_solution` or `code`."""
     limits: tuple[tuple[str, Any], ...] = ()
-    """Those of the sandbox's limits that its set replaces, by name."""
+    """The problem's set replaces these limits of the sandbox, by name."""
     allowance: Allowance = Allowance()  # noqa: RUF009
-    """The limits where none is named, once its reference solution has been measured."""
+    """These limits hold where none is named, once the reference solution has been measured."""
 
     @property
     def asks_for_code(self) -> bool:

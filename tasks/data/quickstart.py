@@ -6,11 +6,10 @@ import itertools
 import json
 import re
 import sysconfig
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 import pyarrow as pa
@@ -68,56 +67,39 @@ def _prose() -> bytes:
     return _jsonl(pages)
 
 
-@dataclass(frozen=True)
-class _Exercise:
-    function: str
-    argument: str
-    operation: str
-    number: int
+class _Exercise(NamedTuple):
+    """A request has two answers: the right one, and one with the planted bug."""
 
-    @property
-    def request(self) -> str:
-        return f"Write {self.function}({self.argument}) to return {self.argument} {self.operation} {self.number}."
-
-    @property
-    def operator(self) -> str:
-        return _OPERATORS[self.operation]
-
-    def answer(self, operator: str) -> str:
-        return f"def {self.function}({self.argument}):\n    return {self.argument} {operator} {self.number}"
+    request: str
+    answers: list[str]
+    tests: list[str]
 
 
-def _with_arguments(*arguments: str) -> list[_Exercise]:
-    return list(itertools.starmap(_Exercise, itertools.product(_FUNCTIONS, arguments, _OPERATORS, range(2, 10))))
+def _exercises(*arguments: str) -> Iterator[_Exercise]:
+    for function, x, (word, operator), n in itertools.product(_FUNCTIONS, arguments, _OPERATORS.items(), range(2, 10)):
+        yield _Exercise(
+            f"Write {function}({x}) to return {x} {word} {n}.",
+            [f"def {function}({x}):\n    return {x} {each} {n}" for each in (operator, _PLANTED_OPERATOR)],
+            [f"assert {function}({value}) == {value} {operator} {n}" for value in (3, 20, 71)],
+        )
 
 
-def _exercises(for_rl: bool) -> list[_Exercise]:
-    """Returns the third of the exercises that is for RL, or the rest, which is for SFT."""
-    return [each for each in _with_arguments(*_ARGUMENTS) if (seed_of(each.request) % 3 == 0) == for_rl]
+def _is_for_rl(exercise: _Exercise) -> bool:
+    """A third of the exercises is for RL, and the rest is for SFT."""
+    return seed_of(exercise.request) % 3 == 0
 
 
 def _chats() -> bytes:
-    """Returns chats that answer each request twice: once rightly, and once with the planted bug."""
     return _jsonl(
-        {
-            "messages": [
-                {"role": "user", "content": each.request},
-                {"role": "assistant", "content": each.answer(operator)},
-            ]
-        }
-        for each in _exercises(for_rl=False)
-        for operator in (each.operator, _PLANTED_OPERATOR)
+        {"messages": [{"role": "user", "content": each.request}, {"role": "assistant", "content": answer}]}
+        for each in itertools.filterfalse(_is_for_rl, _exercises(*_ARGUMENTS))
+        for answer in each.answers
     )
 
 
-def _problems(exercises: list[_Exercise]) -> bytes:
+def _problems(exercises: Iterable[_Exercise]) -> bytes:
     return _jsonl(
-        {
-            "task_id": f"toy/{index}",
-            "text": each.request,
-            "test_list": [f"assert {each.function}({x}) == {x} {each.operator} {each.number}" for x in (3, 20, 71)],
-        }
-        for index, each in enumerate(exercises)
+        {"task_id": f"toy/{at}", "text": each.request, "test_list": each.tests} for at, each in enumerate(exercises)
     )
 
 
@@ -129,8 +111,8 @@ _FILES: dict[str, Callable[[], bytes]] = {
     "stdlib.parquet": cache(_stdlib),
     "prose.jsonl": cache(_prose),
     "chats.jsonl": cache(_chats),
-    "problems.jsonl": cache(lambda: _problems(_exercises(for_rl=True))),
-    "scored.jsonl": cache(lambda: _problems(_with_arguments(_SCORED_ARGUMENT))),
+    "problems.jsonl": cache(lambda: _problems(filter(_is_for_rl, _exercises(*_ARGUMENTS)))),
+    "scored.jsonl": cache(lambda: _problems(_exercises(_SCORED_ARGUMENT))),
 }
 
 

@@ -13,12 +13,11 @@ import pyarrow as pa
 
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.tasks.common.text import counted
-from tokenloom.tasks.data.columns import Record, plain
+from tokenloom.tasks.data.columns import DECIMAL_COMMA, Record, plain
 from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadRecord, BadRecordAt, RecordReader, Records, damage_at
+from tokenloom.tasks.data.files import open_ranges
 from tokenloom.tasks.data.jsonl import text_lines
 from tokenloom.tasks.data.parquet import to_records
-from tokenloom.tasks.data.ranges import open_ranges
-from tokenloom.tasks.data.where import DECIMAL_COMMA
 
 _QUOTING = 'Put a cell that holds a separator, a quote or a line end in quotes, and write a quote within it as "".'
 _ABOVE_HEADER = 30  # the most lines
@@ -35,7 +34,7 @@ class CsvReader(RecordReader):
 
     counts = "line"
     separators: str = ",;\t|"
-    """The first that the header has is used. Where decimals have commas, a spreadsheet saves CSV with semicolons."""
+    """The first of these that the header has is used. Where decimals have commas, CSV is saved with semicolons."""
 
     def records(self, unit: Unit, columns: Sequence[str] | None, late: str = "") -> Records:
         names: list[str] = []

@@ -20,7 +20,7 @@ from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 
 SPACES_AS_BARS = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 NO_SPECIAL_TOKEN = -1
-"""In place of a special token's id: none follows the text."""
+"""This stands in place of a special token's id where none follows the text."""
 
 # For a role that a tokenizer does not state: our own token, and then what others call it. Edition 1 had no wildcards.
 SPECIAL_TOKEN_NAMES = {

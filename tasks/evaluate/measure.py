@@ -23,7 +23,8 @@ from tokenloom.tasks.evaluate.inputs import digest_of, source_of
 from tokenloom.tasks.evaluate.prompts import Prompt, PromptBuilder
 from tokenloom.tasks.model.samples import Passage, Request, Sample, Sampling
 from tokenloom.tasks.model.sources import read_model_config
-from tokenloom.tasks.rewards.rewards import Rate, Rewards, chances_at, pass_at, pooled_rate
+from tokenloom.tasks.rewards.rates import Rate, chances_at, pass_at, pooled_rate
+from tokenloom.tasks.rewards.rewards import Rewards
 from tokenloom.tasks.sandbox.judge import PASSED
 
 Earlier = Mapping[tuple[str, int, str], GradedSample]

@@ -17,7 +17,7 @@ from tokenloom.errors import DataError
 from tokenloom.storage.arrays import Indexes
 from tokenloom.tasks.common.rng import chance
 from tokenloom.tasks.data.factory import DatasetFactory, Reader
-from tokenloom.tasks.data.words import runs_by_length, word_codes
+from tokenloom.tasks.data.ngrams import ngrams_by_length, word_codes
 
 FEWEST_EXAMPLES = 10
 MOST_EXAMPLES = 20_000
@@ -84,7 +84,7 @@ def read_examples(reader: Reader) -> list[str]:
 
 
 def _features(text: str) -> Indexes:
-    hashes = np.concatenate(list(runs_by_length(word_codes(text)[:_FIRST_WORDS], 1, 2)))
+    hashes = np.concatenate(list(ngrams_by_length(word_codes(text)[:_FIRST_WORDS], 1, 2)))
     return (hashes >> np.uint64(64 - _BITS)).astype(np.int64)
 
 

@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenloom.storage.arrays import Indexes, runs_of
-from tokenloom.tasks.data.words import Hashes, runs_by_length, word_codes
+from tokenloom.tasks.data.ngrams import Hashes, ngrams_by_length, word_codes
 
 Signatures = NDArray[np.uint8]
 
@@ -37,7 +37,7 @@ def signature(text: str) -> bytes:
     """
     codes = word_codes(text)
     if length := min(_SHINGLE_WORDS, len(codes)):
-        shingles = next(runs_by_length(codes, length, length))
+        shingles = next(ngrams_by_length(codes, length, length))
     else:
         shingles = np.array([xxhash.xxh3_64_intdigest(text.encode())], np.uint64)
     least, done = np.full(SIGNATURE_BYTES, _EMPTY), 0

@@ -33,11 +33,11 @@ _LIKE_CODE = re.compile(
     r"""\s|[)\]}@"']|(async +)?(def|class) |[\w.]+\(|[\w.\[\]]+(, *[\w.]+)* *[-+*/|&]?="""
     r"|(from|for|while|if|elif|else|try|except|finally|with|match|assert)\b.*[:(\[{,\\]\s*(#.*)?$|(elif|else|except)\b"
 )
-"""The start of a line that belongs to code though it does not parse alone."""
+"""A line that starts like this belongs to code, though it does not parse alone."""
 _STATEMENT_START = re.compile(r"(?m)^(?![\s)\]}#]|(?:elif|else|except|finally)\b)")
 _OF_DEMONSTRATIONS = {"input", "stdin", "argv", "unittest", "doctest", "pytest", "argparse"}
 _UNREADABLE = (SyntaxError, ValueError, RecursionError)
-"""Raised for code that parses, but whose names or text cannot be worked out. It is then run as it is."""
+"""These are raised for code that parses, but whose names or text cannot be worked out. It is then run as it is."""
 _Declaration = Definition | ast.Import | ast.ImportFrom
 
 
@@ -184,8 +184,8 @@ def _fenced(block: re.Match[str]) -> _Block:
 
 def _unfenced(text: str) -> list[_Block]:
     """Returns the stretches of a text between its lines of prose."""
-    runs = groupby(_LINE.findall(text), _is_code)
-    return [_Block(code) for is_code, lines in runs if is_code and (code := "".join(lines)).strip()]
+    stretches = groupby(_LINE.findall(text), _is_code)
+    return [_Block(code) for is_code, lines in stretches if is_code and (code := "".join(lines)).strip()]
 
 
 def _is_code(line: str) -> bool:

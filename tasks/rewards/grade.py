@@ -18,8 +18,8 @@ from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, Record, required
+from tokenloom.tasks.data.factory import FILE_READERS
 from tokenloom.tasks.data.files import backend_of, is_local
-from tokenloom.tasks.data.listed import FILE_READERS
 from tokenloom.tasks.data.problems import Problem, ProblemParser, name_of, named_problems
 from tokenloom.tasks.rewards.references import with_allowances
 from tokenloom.tasks.rewards.rewards import Reward, Rewards
@@ -49,7 +49,7 @@ class _ProblemParser(ProblemParser):
     skip_advice = " To leave such problems out and count them, add --skip-bad-records."
 
 
-def read_problems(path: str, **settings: object) -> dict[str, Problem]:
+def _read_problems(path: str, **settings: object) -> dict[str, Problem]:
     """Returns a file's problems by name. `settings` are keys of a set's block."""
     dataset = _dataset(_ProblemParser, path, **settings)
     problems = {problem.name: problem for problem in named_problems(dataset)}
@@ -64,18 +64,16 @@ def grade(
     problems_path: str, samples_path: str, reward: RewardBlock, sandbox: SandboxBlock, **settings: object
 ) -> Iterator[tuple[Completion, Reward]]:
     """Yields each sample with its reward, in order. Both files are read whole before anything is graded."""
-    problems, dataset = read_problems(problems_path, **settings), _dataset(_CompletionParser, samples_path)
+    problems, dataset = _read_problems(problems_path, **settings), _dataset(_CompletionParser, samples_path)
     samples: list[Completion] = []
-    answers: list[tuple[Problem, str]] = []
     for unit, position, sample in dataset.placed():
-        if not (problem := problems.get(name_of(sample.task_id))):
+        if name_of(sample.task_id) not in problems:
             cause = f"{problems_path} has no problem {sample.task_id!r:.80}. Its first is {next(iter(problems))!r}."
             raise dataset.refusal(unit, position, f"{cause} Correct the `task_id`, or remove the sample.")
         samples.append(sample)
-        answers.append((problem, sample.text))
     if not samples:
         raise DataError(f"{samples_path} holds no sample. Name a file with one on each line.")
-    posed = list({problem.name: problem for problem, _ in answers}.values())
+    posed = [problems[name] for name in dict.fromkeys(name_of(sample.task_id) for sample in samples)]
     if any(problem.asks_for_code for problem in posed):
         if sandbox.isolation == "kernel":
             check_isolation(opt_out="--isolation none")
@@ -83,7 +81,7 @@ def grade(
     with Rewards(reward, sandbox, chat=True) as rewards, TemporaryDirectory() as scratch:
         key = f"limits/{fingerprint(Path(problems_path).name)[:16]}.json"
         problems = {each.name: each for each in with_allowances(rewards, posed, _cache(scratch), key)}
-        answers = [(problems[problem.name], text) for problem, text in answers]
+        answers = [(problems[name_of(sample.task_id)], sample.text) for sample in samples]
         for at in range(0, len(samples), _AT_ONCE):
             yield from zip(samples[at : at + _AT_ONCE], rewards.score(answers[at : at + _AT_ONCE]), strict=True)
 

@@ -26,7 +26,8 @@ from tokenloom.tasks.common.rng import permutation, sample_seed
 from tokenloom.tasks.common.workers import Log, WorkerGroup
 from tokenloom.tasks.model.samples import Request, Sample, Sampling
 from tokenloom.tasks.rewards.answers import with_opened_reasoning
-from tokenloom.tasks.rewards.rewards import Rate, Rewards, pass_rate
+from tokenloom.tasks.rewards.rates import Rate, pass_rate
+from tokenloom.tasks.rewards.rewards import Rewards
 from tokenloom.tasks.rl.curriculum import BatchProblems, Curriculum
 from tokenloom.tasks.rl.job import RlJob, open_handover
 from tokenloom.tasks.rl.problems import EncodedProblem, count_problems, load_problems

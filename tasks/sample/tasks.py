@@ -17,7 +17,8 @@ from tokenloom.tasks.data.conversations import Turn
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.evaluate.measure import ScoredModel, rate_score, tally
 from tokenloom.tasks.model.samples import Sampling
-from tokenloom.tasks.rewards.rewards import Rewards, pass_at
+from tokenloom.tasks.rewards.rates import pass_at
+from tokenloom.tasks.rewards.rewards import Rewards
 from tokenloom.tasks.rl.problems import count_problems, load_problems
 from tokenloom.tasks.rl.screening import screening_of
 

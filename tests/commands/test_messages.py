@@ -23,7 +23,7 @@ from tokenloom.storage.store import Store
 from tokenloom.tasks.common.metrics import series_of
 from tokenloom.tasks.common.tasks import Artifacts, flush_artifacts
 from tokenloom.tasks.common.text import counted, escaped
-from tokenloom.tasks.data.files import list_files
+from tokenloom.tasks.data.globs import list_files
 from tokenloom.tasks.mixture import tasks
 from tokenloom.tasks.reports.summary import headline, summary_lines, summary_page
 from tokenloom.tasks.stages.registry import stage_of, stages_of

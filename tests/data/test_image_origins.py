@@ -11,7 +11,7 @@ from support import write_jsonl
 
 from tokenloom import DatasetFactory
 from tokenloom.errors import DataError
-from tokenloom.tasks.data import origins
+from tokenloom.tasks.data import images
 
 RED = encoded(patch("red", random.Random(0)), "PNG")
 REFUSED = r"line 1: the image .* is not read, since .*`dataset.allow_images_from`"
@@ -91,7 +91,7 @@ def test_a_private_host_is_asked_only_below_a_url_that_the_recipe_names(tmp_path
 
 def test_a_public_host_is_read_but_may_not_redirect_to_a_private_one(tmp_path, server, monkeypatch):
     (port, requests), verdicts = server, iter([True, True, False])
-    monkeypatch.setattr(origins, "is_public", lambda address: next(verdicts))
+    monkeypatch.setattr(images, "is_public", lambda address: next(verdicts))
     assert read(tmp_path, f"http://public.test:{port}/a")
     with pytest.raises(DataError, match=REFUSED):
         read(tmp_path, f"http://public.test:{port}/b?to=/c")
@@ -101,5 +101,5 @@ def test_a_public_host_is_read_but_may_not_redirect_to_a_private_one(tmp_path, s
 def test_only_global_addresses_are_public():
     private = "127.0.0.2 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 0.0.0.0 224.0.0.1 ::1 :: fe80::1%eth0"
     private += " fd00::1 fec0::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::10.0.0.1 2002:a00:1::"
-    assert not any(map(origins.is_public, private.split()))
-    assert all(map(origins.is_public, ["93.184.216.34", "2606:2800::1", "64:ff9b::93.184.216.34"]))
+    assert not any(map(images.is_public, private.split()))
+    assert all(map(images.is_public, ["93.184.216.34", "2606:2800::1", "64:ff9b::93.184.216.34"]))

@@ -19,7 +19,7 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data import parquet
-from tokenloom.tasks.data.files import list_files
+from tokenloom.tasks.data.globs import list_files
 
 STRINGS = st.sampled_from(["", "a", "größe 🙂" * 30]) | st.text(max_size=5)
 
@@ -39,6 +39,11 @@ def records(path, columns=None):
 
 def examples(path, kind="text"):
     return list(DatasetFactory.create_dataset({"mode": "pretrain", "kind": kind, "dataset": {"files": str(path)}}))
+
+
+def of_one_file(contents):
+    """A table of repositories that have one file each."""
+    return pa.Table.from_pylist([{"repo_path": "r", "files": [{"file_path": "a", "content": c}]} for c in contents])
 
 
 @st.composite
@@ -87,7 +92,7 @@ def test_pages_decode_to_what_was_written(tmp_path_factory, table, options):
     ):
         for name in table.column_names:
             assert records(path, [name]) == table.select([name]).to_pylist()
-    assert spy.call_count >= 2 * bool(len(table))
+    assert spy.call_count >= bool(len(table))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +100,8 @@ def test_pages_decode_to_what_was_written(tmp_path_factory, table, options):
 )
 def test_a_large_column_in_a_rare_encoding_is_left_to_arrow(tmp_path, monkeypatch, options):
     monkeypatch.setattr(parquet, "PAGED_BYTES", 0)
-    pq.write_table(table := pa.table({"text": texts(9)}), tmp_path / "a.parquet", **options)
+    table = pa.table({"files": [[{"content": text, "file_path": "a"} for text in texts(9)]]})
+    pq.write_table(table, tmp_path / "a.parquet", **options)
     assert records(tmp_path / "a.parquet") == table.to_pylist()
 
 
@@ -138,10 +144,10 @@ def test_a_missing_column_is_named_with_those_that_are_there(tmp_path, kind, rec
 
 @pytest.mark.usefixtures("either_decoder")
 def test_a_flipped_bit_is_named_by_its_row_where_pages_have_checksums(tmp_path):
-    data = parquet_bytes(pa.table({"text": texts(30)}), row_group_size=10, compression="none", write_page_checksum=True)
+    data = parquet_bytes(of_one_file(texts(30)), row_group_size=10, compression="none", write_page_checksum=True)
     (tmp_path / "a.parquet").write_bytes(data.replace(b"Page 23.", b"Page 22."))
     with pytest.raises(DataError, match=r"a.parquet, row 21: the file is damaged here or further on \(.*checksum"):
-        examples(tmp_path / "a.parquet")
+        examples(tmp_path / "a.parquet", "repository")
 
 
 @pytest.mark.usefixtures("either_decoder")
@@ -162,9 +168,9 @@ def test_damage_anywhere_is_either_harmless_or_named(tmp_path):
 @pytest.mark.usefixtures("either_decoder")
 def test_a_text_past_the_limit_is_named_by_its_row(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "MAX_RECORD_BYTES", 1000)
-    pq.write_table(pa.table({"text": ["x" * 900] * 12 + ["x" * 1001, "x"]}), tmp_path / "a.parquet", row_group_size=10)
+    pq.write_table(of_one_file(["x" * 900] * 12 + ["x" * 1001, "x"]), tmp_path / "a.parquet", row_group_size=10)
     with pytest.raises(DataError, match=r"a.parquet, row 13: .* over the limit of 1,000"):
-        examples(tmp_path / "a.parquet")
+        examples(tmp_path / "a.parquet", "repository")
 
 
 def test_a_repository_past_the_limit_is_refused_though_a_dictionary_hides_its_size(tmp_path):
@@ -215,8 +221,8 @@ def test_a_large_repository_is_held_in_memory_about_once(tmp_path):
 import psutil, sys
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.storage.mixtures import Unit
-from tokenloom.tasks.data import files, parquet
-(file,), before = files.list_files(sys.argv[1:]), psutil.Process().memory_info().rss
+from tokenloom.tasks.data import globs, parquet
+(file,), before = globs.list_files(sys.argv[1:]), psutil.Process().memory_info().rss
 ((_, record),) = parquet.ParquetReader(DatasetBlock(files="a")).records(Unit(file, 0, file.size), None)
 print(sum(len(each["content"]) for each in record["files"]), psutil.Process().memory_info().rss - before)
 """

@@ -27,7 +27,7 @@ from tokenloom.configs.mixture import TrainTokenizerBlock
 from tokenloom.errors import DataError, RecipeError, TokenloomError, TransientError, VanishedError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.common.hub import RETRY_DELAYS
-from tokenloom.tasks.data import parquet, ranges
+from tokenloom.tasks.data import files, parquet
 from tokenloom.tasks.data.files import read_file
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer, train_tokenizer
 from tokenloom.tasks.model import sources as model_sources
@@ -82,7 +82,7 @@ def test_a_unit_of_fineweb_costs_two_file_requests_and_no_api_call(hub):
 
 
 def test_a_unit_of_the_stack_costs_two_file_requests_and_one_for_each_row_group(hub, monkeypatch):
-    monkeypatch.setattr(ranges, "LARGE_BYTES", 10**5)
+    monkeypatch.setattr(files, "LARGE_BYTES", 10**5)
     found = {f"org/{n}": {f"{m}.py": text for m, text in enumerate(noise(9, 4000, n))} for n in range(12)}
     dataset, units = listed(hub, stack_file(found, group_rows=4), kind="repository")
     assert {
@@ -129,12 +129,12 @@ def test_a_download_runs_ahead_of_its_reader_by_a_bounded_amount_and_ends_with_i
         finally:
             ended.set()
 
-    monkeypatch.setattr(ranges, "fetch", endless)
-    with ranges.open_ranges(DataFile("memory://a", "a", 2**32, ""), [(0, 2**32)]) as file:
+    monkeypatch.setattr(files, "fetch", endless)
+    with files.open_ranges(DataFile("memory://a", "a", 2**32, ""), [(0, 2**32)]) as file:
         file.read(1)
-        wait_for(lambda: sum(given_out) >= ranges.AHEAD_BYTES)
+        wait_for(lambda: sum(given_out) >= files.AHEAD_BYTES)
     assert ended.wait(60)
-    assert sum(given_out) <= ranges.AHEAD_BYTES + 2 * 2**20
+    assert sum(given_out) <= files.AHEAD_BYTES + 2 * 2**20
 
 
 @given(
@@ -146,7 +146,7 @@ def test_planned_ranges_read_in_any_order_give_the_files_bytes(wanted, reads):
     fsspec.filesystem("memory").pipe("/ranges", data)
     cursors = [start for start, _ in wanted] + [7]
     plan = [(start, start + length) for start, length in wanted]
-    with ranges.open_ranges(DataFile("memory://ranges", "ranges", len(data), ""), plan) as file:
+    with files.open_ranges(DataFile("memory://ranges", "ranges", len(data), ""), plan) as file:
         for number, count in reads:
             at = file.seek(cursors[number % len(cursors)])
             block = file.read(count)

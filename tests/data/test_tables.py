@@ -14,7 +14,7 @@ from support import build_mixture, exact_digest, project, texts, write_jsonl
 from tokenloom import DatasetFactory
 from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import Unit
-from tokenloom.tasks.data import jsonl, splits
+from tokenloom.tasks.data import globs, jsonl
 from tokenloom.tasks.mixture.sources import Source
 
 PAIRS = [('Say "NA", twice;\r\nthen\tstop', "007"), ("größe 🙂", "NA")]
@@ -206,8 +206,19 @@ def test_other_splits_are_named_and_are_read_if_asked_for(tmp_path):
         pairs(files, split="validation")
 
 
+def test_a_readme_that_is_kept_from_a_reader_class_is_named_and_is_read_if_asked_for(tmp_path):
+    for name in ("a.log", "README.md"):
+        (tmp_path / name).write_text("text")
+    (tmp_path / ".own.py").write_text("def Own(config): yield {'text': 'a'}")
+    own = {"class": f"{tmp_path}/.own.py:Own"}
+    (warning,) = reader(str(tmp_path), "pretrain", **own).left_out()
+    assert "README.md" in warning
+    both = reader([str(tmp_path), f"{tmp_path}/README.md"], "pretrain", **own)
+    assert (len(list(both.open())), both.left_out()) == (2, [])
+
+
 def test_splits_have_the_words_that_datasets_gives_them():
-    assert {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words} == splits._SPLITS
+    assert {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words} == globs._SPLITS
 
 
 def test_every_file_is_read_whatever_its_format_and_one_that_is_no_data_stops_the_run(tmp_path):

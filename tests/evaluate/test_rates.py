@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tokenloom.storage.evaluations import Change, Score
 from tokenloom.tasks.model.samples import Passage
-from tokenloom.tasks.rewards.rewards import pass_at, pooled_rate
+from tokenloom.tasks.rewards.rates import pass_at, pooled_rate
 
 
 @given(st.integers(1, 7).flatmap(lambda n: st.tuples(st.just(n), st.integers(1, n), st.integers(0, n))))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from checkouts import AWS_KEY, code
 
+from tokenloom.tasks.data.ngrams import hash_ngrams, words_of
 from tokenloom.tasks.data.secrets import find_secret, masked
 from tokenloom.tasks.data.texts import File
-from tokenloom.tasks.data.words import hash_runs, words_of
 from tokenloom.tasks.mixture import minhash
 from tokenloom.tasks.mixture.classifier import Classifier
 from tokenloom.tasks.mixture.quality import quality_fault
@@ -99,12 +99,12 @@ def edited(text, share, seed):
 
 
 def jaccard(*texts):
-    one, other = (set(hash_runs(words_of(text), 5).tolist()) for text in texts)
+    one, other = (set(hash_ngrams(words_of(text), 5).tolist()) for text in texts)
     return len(one & other) / len(one | other)
 
 
 def test_stored_hashes_never_change():
-    assert hash_runs(words_of("One, two; THREE four"), 3).tolist() == [9550975897370763820, 14444463116162174524]
+    assert hash_ngrams(words_of("One, two; THREE four"), 3).tolist() == [9550975897370763820, 14444463116162174524]
     assert minhash.signature(code(0))[:8].hex() == "5f1dab853852e1d4"
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tokenloom import Trajectory, group_admissible
-from tokenloom.tasks.rewards.rewards import pass_rate
+from tokenloom.tasks.rewards.rates import pass_rate
 from tokenloom.tasks.rl.admission import advantages, refusal
 from tokenloom.tasks.rl.curriculum import Curriculum
 from tokenloom.tasks.rl.loss import kl_loss, policy_loss

@@ -10,7 +10,8 @@ from tokenloom import DatasetFactory
 from tokenloom.errors import DataError, RecipeError, TokenloomError
 from tokenloom.storage.retry import StoreError
 from tokenloom.storage.store import Store
-from tokenloom.tasks.data.files import fetch, is_unchanged, list_files, read_file
+from tokenloom.tasks.data.files import fetch, is_unchanged, read_file
+from tokenloom.tasks.data.globs import list_files
 
 LINE = b'{"text": "a"}\n'
 

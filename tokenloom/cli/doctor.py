@@ -122,8 +122,8 @@ def credentials(recipe: Recipe | None) -> Finding:
 def files(recipe: Recipe | None) -> Finding:
     if not (sets := {key: each for key, each in datasets_of(recipe).items() if each.files or each.folders}):
         return Finding("unused", "No data comes from files.")
-    from tokenloom.tasks.data.files import list_files
     from tokenloom.tasks.data.folders import matched_folders
+    from tokenloom.tasks.data.globs import list_files
 
     sizes, folders = dict[str, int](), set[str]()
     for key, each in sets.items():
@@ -138,7 +138,7 @@ def hub(recipe: Recipe | None) -> Finding:
     sets = {key: each for key, each in datasets_of(recipe).items() if each.hub and not (each.reader or each.backend)}
     if not (models := hub_models_of(recipe)) and not sets:
         return Finding("unused", "Nothing comes from the Hub, so it was not asked.")
-    from tokenloom.tasks.data.listed import HubReader
+    from tokenloom.tasks.data.factory import HubReader
 
     names = []
     for key, each in sets.items():
