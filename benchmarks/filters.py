@@ -37,11 +37,10 @@ from tokenloom.tasks.data.ngrams import hash_ngrams, words_of
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.data.secrets import find_secret, masked
 from tokenloom.tasks.data.texts import File
-from tokenloom.tasks.mixture.classifier import Classifier
-from tokenloom.tasks.mixture.duplicates import MAX_FILES
-from tokenloom.tasks.mixture.minhash import signature
-from tokenloom.tasks.mixture.quality import quality_fault
-from tokenloom.tasks.mixture.survey import locate, piece_tables
+from tokenloom.tasks.mixture.duplicates import MAX_FILES, signature
+from tokenloom.tasks.mixture.filters import Classifier, quality_fault
+from tokenloom.tasks.mixture.plan import locate
+from tokenloom.tasks.mixture.shards import piece_tables
 
 THRESHOLD = 0.8
 PLANTED = 2000

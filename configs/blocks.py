@@ -17,7 +17,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    TypeAdapter,
     ValidationError,
     WrapValidator,
     field_validator,
@@ -41,7 +40,7 @@ _NUMBER = r"(?:[1-9]\d{0,2}(?:[, _]\d{3})+|\d+)(?:\.\d+)?(?:E[+-]?\d{1,2})?"
 _PERCENT = r"\s*(\d+(?:\.\d+)?|\.\d+)\s*%\s*"
 _MODEL_STAGE = f"({'|'.join(MODEL_STAGES)})"
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
-_HUB_NAME = r"\b[\w.-]+\b/\b[\w.-]{1,96}\b"
+_HUB_NAME = r"(?a)(?!.*(--|\.\.|\.git$))\b[\w.-]+\b/\b[\w.-]{1,96}\b"
 
 
 class Block(BaseModel):
@@ -84,14 +83,8 @@ def _whole(value: Any) -> Any:
     raise ValueError("should be a whole number, such as 2048, 30_000, 30B or 3e10")
 
 
-def _whole_or_all(value: Any) -> Any:
-    """Checks a count here, since a union would report a wrong value once for each of its members."""
-    if isinstance(value, str) and value.strip().lower() == "all":
-        return "all"
-    try:
-        return _COUNT.validate_python(value)
-    except ValidationError as error:
-        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")) from None
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _proportion(value: Any) -> Any:
@@ -104,7 +97,7 @@ def _text(value: Any) -> Any:
     return str(value) if type(value) in (int, date) or isinstance(value, os.PathLike) else value
 
 
-def _matching(pattern: str, wanted: str) -> AfterValidator:
+def matching(pattern: str, wanted: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"should be {wanted}")
@@ -140,8 +133,8 @@ ALSO_READ: dict[object, list[dict[str, str]]] = {
 """What each of the validators above accepts besides its own type, as JSON Schema."""
 
 Count = Annotated[int, Field(gt=0, lt=2**62), BeforeValidator(_whole)]
-_COUNT: TypeAdapter[int] = TypeAdapter(Count)
-CountOrAll = Annotated[Count | Literal["all"], BeforeValidator(_whole_or_all)]
+_All = Annotated[Literal["all"], BeforeValidator(_lower_case)]
+CountOrAll = Annotated[Count | _All, _one_of("a whole number above 0, such as 30_000, 30B or 3e10, or `all`")]
 Whole = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
@@ -152,43 +145,44 @@ Share = Annotated[Decimal, Field(ge=0, le=1), BeforeValidator(_proportion), Afte
 Name = Annotated[
     str,
     BeforeValidator(_text),
-    _matching(_NAME, "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit"),
+    matching(_NAME, "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit"),
 ]
 RunName = Annotated[
     str,
     BeforeValidator(_text),
-    _matching(
+    matching(
         r"(?:[A-Za-z0-9]|\{date\}|\{time\})(?:[A-Za-z0-9._-]|\{date\}|\{time\}){0,99}",
         "up to 100 letters, digits, '.', '_' and '-', and start with a letter or digit. It may hold {date} and {time}",
     ),
 ]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_text), AfterValidator(without_credentials)]
 Globs = Annotated[tuple[Location, ...], Field(min_length=1), BeforeValidator(_listed)]
-Device = Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
+Device = Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
 StageOfRun = Annotated[
     str,
-    _matching(
+    matching(
         rf"({_NAME}|({_NAME})?\{{latest\}}[A-Za-z0-9._-]*)/{_MODEL_STAGE}",
         "RUN/STAGE, such as my-coder/pretrain or nightly-{latest}/pretrain",
     ),
 ]
 MODEL_NAME = rf"loaded|({_NAME}/)?{_MODEL_STAGE}"
-_ModelName = Annotated[str, _matching(MODEL_NAME, "a stage with a model, RUN/STAGE or loaded")]
+_ModelName = Annotated[str, matching(MODEL_NAME, "a stage with a model, RUN/STAGE or loaded")]
 ModelNames = Annotated[list[_ModelName], Field(min_length=1), BeforeValidator(_listed)]
 Counts = Annotated[list[Count], Field(min_length=1), BeforeValidator(_listed)]
-Address = Annotated[str, _matching(r"((tcp|tls)://)?[^\s/@]+:\d{1,5}", "an address such as tcp://scheduler:8786")]
+Address = Annotated[str, matching(r"((tcp|tls)://)?[^\s/@]+:\d{1,5}", "an address such as tcp://scheduler:8786")]
 Labels = Annotated[list[Location], Field(min_length=1), BeforeValidator(_listed)]
 Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)]
-Score = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
-_PackageName = Annotated[str, _matching(r"[A-Za-z_]\w*", "a package's name as `import` takes it, such as numpy")]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+_PackageName = Annotated[str, matching(r"[A-Za-z_]\w*", "a package's name as `import` takes it, such as numpy")]
 PackageNames = Annotated[list[_PackageName], BeforeValidator(_listed)]
-ClassName = Annotated[str, _matching(r"(.+\.py|[\w.]+):\w+", "FILE.py:Class or package.module:Class")]
-FunctionName = Annotated[str, _matching(r"(.+\.py|[\w.]+):\w+", "FILE.py:function or package.module:function")]
+ClassName = Annotated[str, matching(r"(.+\.py|[\w.]+):\w+", "FILE.py:Class or package.module:Class")]
+FunctionName = Annotated[str, matching(r"(.+\.py|[\w.]+):\w+", "FILE.py:function or package.module:function")]
+_HubName = Annotated[str, matching(_HUB_NAME, "a data set's name as ORG/NAME, such as HuggingFaceFW/fineweb-edu")]
 Edition = Annotated[SkipJsonSchema[int], Resolved, Field(exclude=True)]
 _LITERAL, _COLUMN = r"(?:[^{}]|\{\{|\}\})*+", r"\{[^{}:!]+\}"
-_Format = Annotated[str, _matching(f"({_LITERAL}{_COLUMN})+{_LITERAL}", "text with columns in braces, such as {task}")]
+_Format = Annotated[str, matching(f"({_LITERAL}{_COLUMN})+{_LITERAL}", "text with columns in braces, such as {task}")]
 _Value = bool | int | float | str
-_Range = Annotated[dict[Literal["min", "max"], Score], Field(min_length=1)]
+_Range = Annotated[dict[Literal["min", "max"], Number], Field(min_length=1)]
 _Condition = Annotated[
     _Value | Annotated[list[_Value], Field(min_length=1)] | _Range,
     _one_of("one value, a list of values, or {min: NUMBER, max: NUMBER}"),
@@ -202,43 +196,43 @@ HeldOut = Annotated[
 class DatasetBlock(Block):
     edition: Edition = EDITION
     files: Annotated[Globs | None, Operational] = None
-    """The JSON, Parquet, Arrow, CSV or TSV files to read: globs or folders, local or at any fsspec URL."""
-    hub: str | None = None
-    """A data set on the Hugging Face Hub, as ORG/NAME, in place of `files`."""
+    """Read these JSON, Parquet, Arrow, CSV or TSV files: globs or folders, local or at any fsspec URL."""
+    hub: _HubName | None = None
+    """Read this data set of the Hugging Face Hub, given as ORG/NAME, in place of `files`."""
     folders: Annotated[Globs | None, Operational] = None
-    """For the mixture: local folders or git checkouts. Each is a repository, or with `kind: text` each file a text."""
+    """The mixture reads these local folders or git checkouts as repositories, or with `kind: text` as texts."""
     origin: Annotated[Literal["sample"] | None, Operational] = Field(None, alias="from")
     """`sample` takes that stage's result: for `sft` the answers that passed, and for `rl` the solved problems."""
     config: Location | None = None
-    """The Hub data set's configuration, also called its subset. The default is the data set's own."""
+    """Read this configuration (subset) of the Hub data set. The default is the data set's own."""
     path: Globs | None = None
-    """Globs or folders within the Hub data set, in place of `config`."""
+    """Read these globs or folders within the Hub data set, in place of a `config`."""
     revision: Location | None = None
-    """A branch, tag or commit of the Hub data set. The default is its newest commit when the files are listed."""
+    """Read this branch, tag or commit of the Hub data set. The default is its newest commit."""
     split: Location | None = None
-    """The split to read. The default is `train`, or for an evaluation `test`. `all` takes every one of `files`."""
+    """Read this split. The default is `train`, or for an evaluation `test`. `all` takes every one of `files`."""
     backend: Annotated[str | None, Operational] = None
-    """The files' format, `jsonl`, `parquet`, `arrow`, `csv` or `tsv`, where their extension does not tell."""
+    """Read the files as `jsonl`, `parquet`, `arrow`, `csv` or `tsv`, where their extension does not tell."""
     reader: Annotated[ClassName | None, Operational] = Field(None, alias="class")
-    """Your own class that reads the records, as FILE.py:Class or package.module:Class."""
+    """Read the records with your own class, given as FILE.py:Class or package.module:Class."""
     columns: dict[str, Location | list[Location]] | None = None
-    """Maps fields that Tokenloom expects to your columns, as {prompt: question}. {unused: [a, b]} sets some aside."""
+    """Map fields that Tokenloom expects to your columns, as {prompt: question}. {unused: [a, b]} sets some aside."""
     where: dict[Location, _Condition] | None = None
-    """Keeps the records whose columns each have this value, one of a list, or a number within {min: X, max: Y}."""
+    """Keep the records whose columns each have this value, one of a list, or a number within {min: X, max: Y}."""
     max_records: Count | None = None
-    """Takes only the first so many records, of those that `where` keeps."""
+    """Take only the first so many records, of those that `where` keeps."""
     text: _Format | None = None
-    """For the mixture: makes a record's text of several columns, as in "{task} {solution}"."""
+    """The mixture makes a record's text of several columns with this format, as in "{task} {solution}"."""
     image_folder: Annotated[Location | None, Operational] = None
-    """The folder that images' relative paths start from. The default is the data file's folder."""
+    """Images' relative paths start from this folder. The default is the data file's folder."""
     allow_images_from: Annotated[Globs | None, Operational] = None
-    """Folders and URLs that may hold images, besides the data's own folder, `image_folder` and public web servers."""
+    """Allow images from these folders and URLs, besides the data's folder, `image_folder` and public servers."""
     skip_bad_records: bool = False
     """Skip and count a malformed record, rather than stop with an error."""
     mix: Annotated[dict[Name, "DatasetBlock"], Field(min_length=1)] | None = None
-    """Several data sets by name, to be used together, in place of `files` or `hub`."""
+    """Use these named data sets together, in place of `files` or `hub`."""
     weight: Proportion | None = None
-    """For a data set in a `mix`: its share of each epoch's examples, relative to the others' weights."""
+    """A data set in a `mix` gives this share of each epoch's examples, relative to the others' weights."""
 
     @property
     def location(self) -> str:
@@ -258,13 +252,6 @@ class DatasetBlock(Block):
         if self.mix or self.weight:
             raise ValueError(f"cannot have `{'mix' if self.mix else 'weight'}` here. Name each set on its own")
         return self
-
-    @field_validator("hub")
-    @classmethod
-    def _hub_name(cls, name: str | None) -> str | None:
-        if name is not None and (not re.fullmatch(_HUB_NAME, name, re.ASCII) or re.search(r"--|\.\.|\.git$", name)):
-            raise ValueError("should be a data set's name in the form ORG/NAME, such as HuggingFaceFW/fineweb-edu")
-        return name
 
     @field_validator("columns")
     @classmethod
@@ -321,18 +308,18 @@ class DatasetBlock(Block):
 
 class ProblemsBlock(DatasetBlock):
     mix: Annotated[dict[Name, "ProblemsBlock"], Field(min_length=1)] | None = None  # type: ignore[assignment]
-    """Several data sets by name, to be used together, in place of `files` or `hub`."""
+    """Use these named data sets together, in place of `files` or `hub`."""
     cpu_seconds: Positive | None = None
-    """The CPU time limit for one run of a program on this set's tests. It overrides the sandbox's."""
+    """A program gets this much CPU time for this set's tests. It overrides the sandbox's limit."""
     memory_mb: Annotated[Count, Field(ge=64)] | None = None
-    """The memory limit (address space) for a program on this set's tests. It overrides the sandbox's."""
+    """A program gets this much memory (address space) for this set's tests. It overrides the sandbox's limit."""
     float_tolerance: Weight = 0.0
-    """The absolute or relative error that is allowed between a printed float and the expected output."""
+    """A printed float may differ from the expected output by this absolute or relative error."""
 
 
 class ProblemSetBlock(ProblemsBlock):
     task_ids: Annotated[list[Whole], Field(min_length=2, max_length=2)] | None = None
-    """The first and the last `task_id` to take. Of MBPP's own file, [11, 510] is the test split."""
+    """Take the problems from the first `task_id` to the second. Of MBPP's own file, [11, 510] is the test split."""
 
     @model_validator(mode="after")
     def _one_set(self) -> Self:

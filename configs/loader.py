@@ -17,7 +17,6 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -219,7 +218,7 @@ def _locate(location: str, folder: Path) -> str:
 
 def _parse_yaml(source: Path | str, where: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Composer, yaml.Constructor = _Composer, _Constructor
+    yaml.Constructor = _Constructor
     try:
         return yaml.load(source)
     except MarkedYAMLError as error:
@@ -235,18 +234,6 @@ def _parse_yaml(source: Path | str, where: str) -> Any:
         ) from None
     except (YAMLError, ValueError, TypeError, OSError) as error:
         raise RecipeError(f"{where} cannot be read ({str(error).splitlines()[0]}). Save it as UTF-8 YAML.") from None
-
-
-class _Composer(Composer):
-    """Gives up as soon as there are too many values, since parsing is slow."""
-
-    _values = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise RecursionError
-        return super().compose_node(parent, index)
 
 
 class _Constructor(SafeConstructor):

@@ -23,11 +23,11 @@ from tokenloom.configs.blocks import (
     Labels,
     Location,
     Name,
+    Number,
     Operational,
     Rate,
     Resolved,
     RunName,
-    Score,
     Share,
     SingleSet,
     Texts,
@@ -41,9 +41,9 @@ _UNUSED_SPAN_CHARS = 2000  # of a source without FIM, so that its pieces' keys d
 
 class SelectBlock(Block):
     like: SingleSet
-    """Examples of what to keep: texts, repositories, folders, or records of any other layout."""
+    """Keep what is like these examples: texts, repositories, folders, or records of any other layout."""
     keep: Annotated[Rate, Field(gt=0)]
-    """The share of the texts or files to keep, of those that pass the source's other filters."""
+    """Keep this share of the texts or files that pass the source's other filters."""
 
 
 class FiltersBlock(Block):
@@ -54,12 +54,12 @@ class FiltersBlock(Block):
     languages: Labels | None = None
     """Keep only what has one of these values in its `language` field, in any letter case."""
     language_rates: Annotated[dict[Location, Rate], Field(min_length=1)] | None = None
-    """The share of each language's files to keep, as in {Python: 1, other: 0.1}. `other` defaults to 1."""
+    """Keep this share of each language's files, as in {Python: 1, other: 0.1}. `other` defaults to 1."""
     drop_vendored: bool = False
     """Drop vendored code: files whose `is_vendor` field is set."""
     drop_generated: bool = False
     """Drop generated code: files whose `is_generated` field is set, as it is in `folders`."""
-    min_score: Score | None = None
+    min_score: Number | None = None
     """Keep only what has at least this value in its `score` field."""
     min_chars: Count | None = None
     """Drop a text or a file with fewer characters than this."""
@@ -70,7 +70,7 @@ class FiltersBlock(Block):
     secrets: bool = True
     """Drop what holds a credential, such as a key or a password."""
     select: SelectBlock | None = None
-    """Keep only what is most like some examples, as a classifier judges that is fitted once."""
+    """Keep only the texts or files that a classifier finds most like your examples."""
     max_repository_tokens: Count | None = None
     """Keep a repository's files, in order, as long as each fits within this many tokens in all."""
     drop_repeated_paths: bool = True
@@ -80,7 +80,7 @@ class FiltersBlock(Block):
     near_duplicates: Annotated[Rate, Field(ge=0.5)] | None = None
     """Keep the first of the source's texts or files that are this alike: a Jaccard similarity from 0.5 to 1."""
     function: Annotated[FunctionName | None, Operational] = None
-    """Your own filter, as FILE.py:function. It is given a dict of fields, and returns whether to keep them."""
+    """Keep what your own function accepts, given as FILE.py:function. It is called with a dict of fields."""
 
     @model_validator(mode="after")
     def _some_size_passes(self) -> Self:
@@ -99,23 +99,23 @@ class SourceBlock(Block):
     mode: ClassVar[str] = "pretrain"
 
     share: Share = Decimal(0)
-    """The source's share of the mixture's tokens, as 0.75 or 75%. Without one, it is only in phases that name it."""
+    """The source gives this share of the tokens, as 0.75 or 75%. Without one, it is only in phases that name it."""
     dataset: SingleSet
-    """Where the source's records are: files, or a data set on the Hugging Face Hub."""
+    """The source's records come from these files or folders, or from a data set on the Hugging Face Hub."""
     kind: Literal["text", "file", "repository"] = "text"
-    """Whether a record is one text, one file of code, or a repository of files."""
+    """A record of the source is one `text`, one `file` of code, or a `repository` of files."""
     split_by_language: bool = False
     """Make one document of each language of a repository."""
     fim_rate: Rate = 0.0
-    """The share of files that are rearranged for fill-in-the-middle (FIM) training."""
+    """This share of the source's files is rearranged for fill-in-the-middle (FIM) training."""
     fim_span_chars: Count | None = None
-    """The longest FIM span, in characters. The default is `seq_len`, which keeps most spans within one row."""
+    """A FIM span has at most this many characters. The default, `seq_len`, keeps most spans within one row."""
     fim_line_rate: Rate = 0.75
-    """The share of FIM spans whose middle is the rest of a line or a few lines. The others are cut anywhere."""
+    """In this share of FIM spans the middle is the rest of a line or a few lines. The others are cut anywhere."""
     epochs: Annotated[Count, Field(le=1000)] = 1
-    """The most passes over the source that may be made to reach its share. Each repeat is reshuffled."""
+    """The source may be used this many times to reach its share. Each repeat is reshuffled."""
     filters: FiltersBlock = FiltersBlock()
-    """Which of the source's texts or files to drop before they are tokenized."""
+    """These filters drop some of the source's texts or files before they are tokenized."""
     held_out: HeldOut | None = None
     """Hold out a list of this source's repositories or paths, `all` of it, or `mixture.holdout` drawn `by_file`."""
 
@@ -157,18 +157,18 @@ class SourceBlock(Block):
 
 class DecontaminateBlock(Block):
     sets: Annotated[dict[Name, SingleSet], Field(min_length=1)]
-    """The benchmarks to keep out of the training data, by name. Every text field of their records counts."""
+    """Keep these named benchmarks out of the training data. Every text field of their records counts."""
     words: Annotated[Count, Field(ge=3, le=100)] = 13
-    """The n-gram length: a text or file is dropped if it shares this many consecutive words with a set."""
+    """A text or file is dropped if it shares an n-gram of this many words with one of the sets."""
     short_texts: bool = False
     """Also drop what holds, whole, a text of a set that has six words or more but fewer than `words`."""
 
 
 class TrainTokenizerBlock(Block):
     vocab_size: Annotated[Count, Field(ge=272, le=2**20)] = 32768
-    """The vocabulary size of the byte-level BPE, special tokens included."""
+    """The byte-level BPE has this many tokens, special tokens included."""
     sample_chars: Count = 40_000_000
-    """How many characters the tokenizer is trained on, in equal parts from each source."""
+    """The tokenizer is trained on this many characters, in equal parts from each source."""
 
 
 class TokenizerBlock(Block):
@@ -186,17 +186,17 @@ class TokenizerBlock(Block):
 
 class SlurmBlock(Block):
     jobs: Count = 4
-    """How many Slurm jobs to submit."""
+    """Submit this many Slurm jobs of workers."""
     cores: Count = 16
-    """The cores of each job, with one worker on each."""
+    """Each Slurm job has this many cores, with one worker on each."""
     memory_gb: Count | None = None
-    """The memory of each job in GiB. The default is 2 for each core."""
+    """Each Slurm job has this many GiB of memory. The default is 2 for each core."""
     minutes: Count = 240
-    """The time limit of each job."""
+    """Each Slurm job may run for this many minutes."""
     options: Texts = []  # noqa: RUF012
-    """More options for sbatch, such as --partition=cpu."""
+    """Give sbatch these further options, such as --partition=cpu."""
     interface: str | None = None
-    """The network interface on which the nodes reach this machine, such as ib0."""
+    """The Slurm nodes reach this machine on this network interface, such as ib0."""
 
     @property
     def job_memory_gb(self) -> int:
@@ -213,9 +213,9 @@ class SlurmBlock(Block):
 
 class PhaseBlock(Block):
     tokens: Count
-    """The number of training tokens in this phase, such as 6B."""
+    """The phase has this many training tokens, such as 6B."""
     shares: dict[Name, Share] | None = None
-    """The shares in this phase, by source. A source that is left out has none. The default is the sources' own."""
+    """The sources have these shares in the phase, and one that is left out has none. The default is their own."""
 
 
 class MixtureBlock(Block):
@@ -228,27 +228,27 @@ class MixtureBlock(Block):
     follows_latest: Annotated[SkipJsonSchema[bool], Resolved, Field(exclude=True)] = False
     """Whether `pretrain.from` holds `{latest}`, so that a run with nothing new has nothing to do."""
     name: Annotated[RunName | None, Operational] = None
-    """The mixture's folder in the store. Recipes that give the same name share it. The default is the recipe's name."""
+    """The mixture is stored under this name, and recipes that give the same share it. The default is the recipe's."""
     seed: Whole = 0
-    """The random seed of the shuffle, the validation split and fill-in-the-middle."""
+    """This seeds the mixture's shuffle, its held-out set and fill-in-the-middle."""
     total_tokens: CountOrAll
-    """The number of training tokens over all sources, such as 30B, or `all` for the most that their shares allow."""
+    """The mixture has this many training tokens, such as 30B. `all` takes the most that the sources allow."""
     phases: Annotated[list[PhaseBlock], Field(min_length=1)] | None = None
-    """Parts of the mixture, one after the other, each with its own shares. `total_tokens` may then be left out."""
+    """These phases follow one another, each with its own shares. `total_tokens` may then be left out."""
     seq_len: Annotated[Count, Field(le=2**20)] = 2048
-    """The sequence length: how many tokens the model is trained to predict in each row."""
+    """The model is trained to predict this many tokens in each row: the sequence length."""
     shard_rows: Count = 32768
-    """How many rows (sequences) each Parquet shard holds."""
+    """Each Parquet shard holds this many rows (sequences)."""
     turn_rows: Count = 1
-    """How many consecutive rows come from one source. Set to `pretrain.batch_rows`, each step has one source."""
+    """This many consecutive rows come from one source. Set to `pretrain.batch_rows`, each step has one source."""
     holdout: Holdout = 0.001
-    """About how much of each source's tokens is held out for validation. They do not count towards `total_tokens`."""
+    """About this share of each source's tokens is held out for validation, and is not part of `total_tokens`."""
     unit_bytes: Annotated[Count, Field(ge=1000)] = 32_000_000
-    """How many bytes of a source file one task tokenizes."""
+    """One task tokenizes this many bytes of a source's file."""
     tokenizer: TokenizerBlock = TokenizerBlock(train=TrainTokenizerBlock())
-    """A tokenizer to train, or one to load. The default is that of the model that pretraining starts from, if any."""
+    """Train a tokenizer, or load one. The default is that of the model that pretraining starts from, if any."""
     sources: Annotated[dict[Name, SourceBlock], Field(min_length=1)]
-    """The data sources to mix, by name. Their shares must sum to exactly 1."""
+    """Mix these named data sources. Their shares must sum to exactly 1."""
     decontaminate: DecontaminateBlock | bool | None = None
     """Drop texts and files that hold a problem of `evaluate.sets`, unless false. A block names further sets."""
     reuse_fitted: Annotated[bool | None, Operational] = None
@@ -257,11 +257,11 @@ class MixtureBlock(Block):
     cache_pieces: Annotated[bool, Operational] = True
     """With a store on S3, keep the pieces that this machine makes in TMPDIR during the run, to spare their download."""
     workers: Annotated[Count | None, Operational] = None
-    """How many local processes build the mixture. The default is one for each core."""
+    """This many local processes build the mixture. The default is one for each core."""
     scheduler: Annotated[Address | None, Operational] = None
-    """The address of a running Dask scheduler, whose workers then do the work."""
+    """The workers of the running Dask scheduler at this address build the mixture."""
     slurm: Annotated[SlurmBlock | None, Operational] = None
-    """Run the workers as Slurm jobs."""
+    """Run the mixture's workers as Slurm jobs."""
 
     @property
     def further_sets(self) -> DecontaminateBlock | None:

@@ -28,29 +28,29 @@ class Recipe(Block):
     restarting: Annotated[SkipJsonSchema[tuple[str, ...]], Resolved, Field(exclude=True)] = ()
     """The stages that are about to be set aside, so that what the store has of them does not count."""
     name: RunName
-    """The run's folder in the store. With {date} or {time} in it, each scheduled run is a new one."""
+    """The run is stored under this name. With {date} or {time} in it, each scheduled run is a new one."""
     store: Location = "tokenloom-store"
-    """A folder, or s3://bucket/prefix."""
+    """All that the run makes is stored in this folder, or under s3://bucket/prefix."""
     seed: Whole = 0
-    """Seeds the weights, the order of SFT and RL, and sampling. The mixture has its own."""
+    """This seeds the weights, the order of SFT and RL, and sampling. The mixture has its own seed."""
     mixture: MixtureBlock | None = None
-    """The exact token mixture, stored as Parquet shards."""
+    """Tokenize and interleave the pretraining data, and store it as Parquet shards."""
     model: ModelBlock = ModelBlock()
-    """The shape of a new model, or a model to load."""
+    """Give the shape of a new model, or a model to load."""
     pretrain: PretrainBlock | None = None
-    """Pretraining on the mixture."""
+    """Pretrain the model on the mixture."""
     sample: SampleBlock | None = None
-    """Drawing answers to problems, and keeping those that pass."""
+    """Draw answers to problems, and keep those that pass."""
     sft: SftBlock | None = None
-    """Fine-tuning on conversations."""
+    """Fine-tune the model on conversations."""
     rl: RlBlock | None = None
-    """RL on problems whose answers can be graded."""
+    """Train the model by RL on problems whose answers can be graded."""
     vlm: VlmBlock | None = None
-    """Aligning a vision encoder's projector on captions."""
+    """Align a vision encoder's projector on captions."""
     vlm_sft: VlmSftBlock | None = None
-    """Fine-tuning on conversations with images."""
+    """Fine-tune the model on conversations with images."""
     evaluate: EvaluateBlock | None = None
-    """Scoring the models, and writing their cards."""
+    """Score the models, and write their cards."""
 
     @property
     def stages(self) -> tuple[str, ...]:

@@ -1,10 +1,9 @@
 """The recipe's blocks for the model and for the supervised stages: pretraining, SFT and the two vision stages."""
 
 import math
-import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from tokenloom.configs.blocks import (
     EDITION,
@@ -22,6 +21,7 @@ from tokenloom.configs.blocks import (
     SingleSet,
     StageOfRun,
     Whole,
+    matching,
 )
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
@@ -30,35 +30,27 @@ REPLAY = "replay"
 """The name under which a tuning stage counts and measures its plain text."""
 
 
-def _host_and_port(value: str) -> str:
-    if value == SLURM:
-        return value
-    if not re.fullmatch(r"[\w.-]+:\d{1,5}", value):
-        raise ValueError("should be HOST:PORT, such as node-0:29500")
-    return value
-
-
-Endpoint = Annotated[str, AfterValidator(_host_and_port)]
+Endpoint = Annotated[str, matching(rf"{SLURM}|[\w.-]+:\d{{1,5}}", "HOST:PORT, such as node-0:29500")]
 ChatTemplateName = Literal["own", "chatml"]
 
 
 class ModelBlock(Block):
     load: Annotated[Location | None, Operational] = None
-    """A Llama, Qwen2 or Qwen3 model to start from: a Hugging Face folder, or an id on the Hub."""
+    """Start from this Llama, Qwen2 or Qwen3 model: a Hugging Face folder, or an id on the Hub."""
     revision: Annotated[Location | None, Operational] = None
-    """A branch, tag or commit of the model on the Hub."""
+    """Load this branch, tag or commit of the model on the Hub."""
     layers: Count = 12
-    """The decoder's layers."""
+    """The decoder has this many layers."""
     width: Count = 768
-    """The size of a hidden state."""
+    """A hidden state has this many dimensions."""
     heads: Count = 12
-    """Attention heads in a layer."""
+    """Each layer has this many attention heads."""
     kv_heads: Count | None = None
-    """Key and value heads. The default is `heads`."""
+    """Each layer has this many key and value heads. The default is `heads`."""
     ffn_width: Count | None = None
-    """The default is 8/3 of `width`, rounded up to a multiple of 64."""
+    """The feed-forward layers have this width. The default is 8/3 of `width`, rounded up to a multiple of 64."""
     rope_theta: Positive = 10_000.0
-    """The base of the rotary positions."""
+    """The rotary position embeddings (RoPE) have this base."""
     qk_norm: bool = True
     """Normalize queries and keys. The model is then a Qwen3 to other tools, and else a Llama."""
     tie_embeddings: bool = False
@@ -87,68 +79,68 @@ class StageBlock(Block):
 
     edition: Edition = EDITION
     start: Annotated[StageOfRun | None, Operational] = Field(None, alias="from")
-    """Another run's model to start from, as RUN/STAGE. In RUN, {latest} is the latest finished run's date."""
+    """Start from another run's model, given as RUN/STAGE. In RUN, {latest} is the latest finished run's date."""
     grad_clip: Positive = 1.0
-    """The largest gradient norm."""
+    """The gradient is clipped to this norm."""
     device: Annotated[Device, Operational] = "auto"
-    """auto, cpu, cuda or cuda:N."""
+    """The stage trains on this device: auto, cpu, cuda or cuda:N."""
     threads: Annotated[Count | None, Operational] = None
-    """CPU threads of each process. The default shares the cores among the stage's processes."""
+    """Each process has this many CPU threads. The default shares the cores among the stage's processes."""
     micro_rows: Annotated[Count | None, Operational] = None
-    """Rows in one forward pass. Gradients accumulate over the step. The default is what fits."""
+    """One forward pass has this many rows, and gradients accumulate over the step. The default is what fits."""
     activation_checkpointing: Annotated[bool | None, Operational] = None
-    """Compute each layer again in the backward pass, to save memory. By default, only if one row needs that."""
+    """Compute each layer again in the backward pass, to save memory. The default does so only if one row needs it."""
     memory_gb: Annotated[Positive | None, Operational] = None
-    """The memory of each device that the stage may use, in GiB. The default is all of it."""
+    """The stage may use this many GiB of each device's memory. The default is all of it."""
     compile: Annotated[bool | None, Operational] = None
-    """The default compiles on an Ampere or newer GPU, and long supervised runs on a CPU, if there is a compiler."""
+    """Use torch.compile. The default does on an Ampere or newer GPU, and for long supervised runs on a CPU."""
     deterministic: Annotated[bool, Operational] = False
     """Use only GPU kernels that repeat bit for bit. Those of a CPU always do."""
     wandb: Annotated[Location | None, Operational] = None
-    """A Weights & Biases project that also gets the metrics."""
+    """Also send the metrics to this Weights & Biases project."""
 
 
 class SupervisedBlock(StageBlock):
     optimizer: Literal["adamw", "muon"] | None = None
     """`muon` updates the layers' matrices with Muon, and the rest with AdamW. It is the default for a new model."""
     learning_rate: Positive | None = None
-    """The peak learning rate. The default follows from the model's width, and is lower for a trained model."""
+    """The learning rate peaks at this value. The default follows the model's width, and is lower for a trained one."""
     embedding_scale: Positive | None = None
-    """The embeddings' learning rate, as a multiple of `learning_rate`. The default follows from the model."""
+    """The embeddings learn at this multiple of `learning_rate`. The default follows from the model."""
     warmup: Rate = 0.01
-    """The share of steps over which the learning rate rises."""
+    """The learning rate rises over this share of the steps."""
     schedule: Literal["cosine", "wsd"] = "cosine"
-    """After the warm-up: a cosine to a tenth, or a stable phase and then a linear decay to zero."""
+    """After the warm-up, `cosine` lowers the learning rate to a tenth. `wsd` holds it, and then lowers it to zero."""
     decay: Rate = 0.7
-    """The share of steps in the decay of `wsd`."""
+    """The schedule `wsd` lowers the learning rate linearly over this share of the steps."""
     weight_decay: Rate = 0.1
-    """The weight decay of the matrices. Norms and biases have none."""
+    """The matrices have this weight decay. Norms and biases have none."""
     checkpoint_every: Annotated[Count, Operational] = 1000
-    """Steps between checkpoints."""
+    """Write a checkpoint every so many steps."""
     keep_checkpoints: Annotated[Count, Field(ge=2), Operational] = 2
-    """How many of the newest are kept."""
+    """Keep this many of the newest checkpoints."""
     keep_every: Annotated[Count | None, Operational] = None
     """Also keep a checkpoint of every so many steps for good, to branch from."""
     eval_every: Annotated[Count, Operational] = 1000
-    """Steps between measurements of the held-out loss."""
+    """Measure the held-out loss every so many steps."""
     eval_rows: Annotated[Count, Operational] = 256
-    """The most held-out rows to measure, for each source."""
+    """Measure the held-out loss on at most this many rows of each source."""
     ranks: Annotated[Count | None, Operational] = None
-    """Training processes on each node. The default is one for each GPU, or one without any."""
+    """Each node runs this many training processes. The default is one for each GPU, or one without any."""
     parallel: Annotated[Literal["ddp", "fsdp"], Operational] = "ddp"
-    """`fsdp` shards the weights, gradients and optimizer state over the ranks."""
+    """`ddp` keeps the whole model on each rank. `fsdp` shards the weights, gradients and optimizer state."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], Operational] = "auto"
-    """Of the activations. `auto` is bf16 where that is faster. The weights are always fp32."""
+    """Activations have this precision, and weights are always fp32. `auto` is bf16 where that is faster."""
     attention: Annotated[Literal["auto", "plain"], Operational] = "auto"
-    """`plain` uses a mask in place of the variable-length kernel."""
+    """`plain` computes attention with a mask, in place of the variable-length kernel."""
     peak_tflops: Annotated[Positive | None, Operational] = None
-    """One device's peak, for MFU. It is known for the A100, H100 and H200."""
+    """MFU is reported against this peak TFLOPS of one device. It is known for the A100, H100 and H200."""
     nodes: Annotated[Count, Operational] = 1
-    """Machines that train together."""
+    """This many machines train together."""
     node_rank: Annotated[Whole, Operational] = 0
-    """This node's number, from 0."""
+    """This machine has this number among the nodes, from 0."""
     rendezvous: Annotated[Endpoint | None, Operational] = None
-    """Where the nodes meet: an address of node 0 and a free port, or `slurm` to take all three from srun."""
+    """The nodes meet at this HOST:PORT of node 0. `slurm` takes it, `nodes` and `node_rank` from srun."""
 
     @property
     def leads(self) -> bool:
@@ -166,17 +158,17 @@ class SupervisedBlock(StageBlock):
 
 class PretrainBlock(SupervisedBlock):
     batch_rows: Count | None = None
-    """Rows in a step, over all ranks. The default follows from the run's tokens."""
+    """A step has this many rows, over all ranks. The default follows from the run's tokens."""
     schedule: Literal["cosine", "wsd"] = "wsd"
-    """After the warm-up: a cosine to a tenth, or a stable phase and then a linear decay to zero."""
+    """After the warm-up, `cosine` lowers the learning rate to a tenth. `wsd` holds it, and then lowers it to zero."""
     weight_decay: Rate = 0.2
-    """The weight decay of the matrices. Norms and biases have none."""
+    """The matrices have this weight decay. Norms and biases have none."""
     stop_after_tokens: Count | None = None
     """End with the step that reaches so many tokens. The schedule spans only those steps."""
     from_step: Count | None = None
     """Branch from this checkpoint of `from`, with its optimizer state, and not from the finished model."""
     read_ahead: Annotated[Count, Operational] = 2
-    """Shards that each rank fetches before it needs them."""
+    """Each rank fetches this many shards before it needs them."""
 
     def steps(self, rows: int, seq_len: int) -> int:
         """Returns the steps of a run on a mixture of so many rows."""
@@ -194,41 +186,41 @@ class PretrainBlock(SupervisedBlock):
 
 class ReplayBlock(Block):
     dataset: SingleSet
-    """Where the plain text is."""
+    """The plain text to replay comes from this data set."""
     kind: Literal["text", "file", "repository"] = "text"
-    """Whether a record is a text, a file of code, or a repository of which each file is one."""
+    """A replayed record is one `text`, one `file` of code, or a `repository` of which each file is a text."""
     share: Annotated[Rate, Field(gt=0, lt=1)] = 0.1
-    """Its share of an epoch's tokens."""
+    """The replayed text has this share of an epoch's tokens."""
 
 
 class SftBlock(SupervisedBlock):
     mode: ClassVar[str] = "sft"
 
     dataset: DatasetBlock
-    """Where the conversations are."""
+    """The stage trains on the conversations of this data set."""
     kept_out: KeptOut = {}  # noqa: RUF012
     decontaminate: bool | None = None
     """Leave out conversations that hold a problem of `evaluate.sets`. The default is on if the recipe has any."""
     secrets: bool = True
     """Leave out conversations and replayed texts that hold a credential, such as a key or a password."""
     epochs: Count = 2
-    """Passes over them."""
+    """The stage makes this many passes over its conversations."""
     max_steps: Count | None = None
     """End after so many steps, if the epochs have more. The schedule spans only those steps."""
     replay: ReplayBlock | None = None
-    """Plain text to train on beside the conversations, so that the model forgets less."""
+    """Train on this plain text beside the conversations, so that the model forgets less."""
     seq_len: Count | None = None
-    """Tokens in a packed row, up to the model's context. The default is 4,096, or more if a conversation needs it."""
+    """A packed row has this many tokens. The default is 4,096, or more if needed, up to the model's context."""
     overlong: Literal["drop", "cut"] | None = None
-    """Whether a conversation longer than a row is left out, or keeps its start. Unset, up to a tenth are left out."""
+    """Leave out (`drop`) or `cut` a conversation that is longer than a row. Unset, up to a tenth are left out."""
     chat_template: ChatTemplateName = "own"
-    """`own` keeps the starting model's template, if it has one."""
+    """`own` keeps the starting model's chat template, if it has one, and `chatml` replaces it."""
     template_may_omit: bool = False
-    """Go on and count it, if the template leaves out reasoning or other text of a conversation. Calls never may be."""
+    """Let the chat template leave out reasoning or other text, and count that. A lost tool call is still an error."""
     batch_rows: Count = 32
-    """Rows in a step, over all ranks."""
+    """A step has this many rows, over all ranks."""
     holdout: Holdout = 0.01
-    """The share of conversations kept for validation."""
+    """This share of the conversations is held out for validation."""
 
     @model_validator(mode="after")
     def _replay_can_be_trained(self) -> Self:
@@ -241,9 +233,9 @@ class SftBlock(SupervisedBlock):
 
 class VisionBlock(SftBlock):
     encoder: Annotated[Location | None, Operational] = None
-    """A SigLIP, CLIP, ViT or DINOv2 model, for a starting model without one: a folder, or an id on the Hub."""
+    """Give a text model this SigLIP, CLIP, ViT or DINOv2 vision encoder: a folder, or an id on the Hub."""
     image_size: Annotated[Count, Field(le=1024)] | None = None
-    """The side to which images are scaled. The default is the encoder's own, and only DINOv2 takes another."""
+    """Images are scaled to this side in pixels. The default is the encoder's own, and only DINOv2 takes another."""
 
 
 class VlmBlock(VisionBlock):
@@ -252,11 +244,11 @@ class VlmBlock(VisionBlock):
     mode: ClassVar[str] = "vlm"
 
     epochs: Count = 1
-    """Passes over them."""
+    """The stage makes this many passes over its captions."""
     learning_rate: Positive = 1e-3
-    """The peak learning rate of the projector."""
+    """The projector's learning rate peaks at this value."""
     weight_decay: Rate = 0.0
-    """The weight decay of the projector's matrices."""
+    """The projector's matrices have this weight decay."""
 
 
 class VlmSftBlock(VisionBlock):

@@ -25,12 +25,11 @@ from tokenloom.tasks.common.progress import console, progress
 from tokenloom.tasks.common.tasks import Artifacts
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.mixture import tasks
-from tokenloom.tasks.mixture.classifier import examples_reader
+from tokenloom.tasks.mixture.filters import examples_reader
 from tokenloom.tasks.mixture.fitting import adopt_fitted, freeze_tokenizer
-from tokenloom.tasks.mixture.listing import freeze_files
-from tokenloom.tasks.mixture.sources import sources_of
+from tokenloom.tasks.mixture.sources import freeze_files, sources_of
 from tokenloom.tasks.mixture.streams import FirstPass, lost_pieces
-from tokenloom.tasks.mixture.tokenize import UnitGroup, in_groups
+from tokenloom.tasks.mixture.tokenize import TaskUnits, in_tasks
 from tokenloom.tasks.stages.checks import check_repair
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -83,7 +82,7 @@ def _build(recipe: Recipe, shards: Sequence[int] | None) -> None:
         numbers = sorted(set(shards or missing))
         will_finish, manifest = missing <= set(numbers), folder.manifest()
 
-        groups = in_groups(lost_pieces(folder, mixture, plan, numbers))
+        groups = in_tasks(lost_pieces(folder, mixture, plan, numbers))
         if lost := tasks.wait_for_all({tasks.tokenize.submit(each): each.name for each in groups}, "tokenize", "tasks"):
             raise lost[min(lost)]
 
@@ -130,7 +129,7 @@ def _first_pass(folder: MixtureFolder, mixture: MixtureBlock) -> Plan:
     """Tokenizes units until the quotas are covered. More start whenever one ends, so no worker waits for another."""
     _fit(folder, mixture)
     first_pass, workers = FirstPass(folder, mixture), worker_count(mixture)
-    running: dict[PrefectFuture[None], UnitGroup] = {}
+    running: dict[PrefectFuture[None], TaskUnits] = {}
     failures: dict[str, Exception] = {}
     wave = first_pass.next_wave(workers, failures)
     goal, unit = (100, "percent") if mixture.total_tokens == "all" else (mixture.total_tokens, "tokens")
@@ -140,7 +139,7 @@ def _first_pass(folder: MixtureFolder, mixture: MixtureBlock) -> Plan:
 
     with progress("tokenize", goal, unit, done()) as bar:
         while not first_pass.is_complete:
-            running |= {tasks.tokenize.submit(group): group for group in in_groups(wave)}
+            running |= {tasks.tokenize.submit(group): group for group in in_tasks(wave)}
             if not running:
                 raise DamagedError("A piece was deleted during the run. Run again to tokenize it anew.")
             future = next(as_completed(list(running)))

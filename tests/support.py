@@ -23,14 +23,12 @@ import pyarrow.parquet as pq
 from tokenloom import load_recipe
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.common.workers import WorkerGroup
-from tokenloom.tasks.mixture.classifier import examples_reader
+from tokenloom.tasks.mixture.filters import examples_reader
 from tokenloom.tasks.mixture.fitting import adopt_fitted, freeze_classifier, freeze_tokenizer
-from tokenloom.tasks.mixture.listing import freeze_files
-from tokenloom.tasks.mixture.manifest import write_manifest
+from tokenloom.tasks.mixture.manifest import survey_source, write_manifest
 from tokenloom.tasks.mixture.shards import build_shard
-from tokenloom.tasks.mixture.sources import sources_of
+from tokenloom.tasks.mixture.sources import freeze_files, sources_of
 from tokenloom.tasks.mixture.streams import FirstPass, lost_pieces
-from tokenloom.tasks.mixture.survey import survey_source
 from tokenloom.tasks.mixture.tokenize import tokenize_unit
 from tokenloom.tasks.stages.registry import stage_of
 

@@ -2,42 +2,45 @@
 
 Sampling has two stages. A source that is too large to read gives units, drawn in proportion to their bytes. Of what is
 read, texts and files are drawn by a hash of their paths, so that a fork's files come up together with the originals,
-and large ones more often. Those go through the real filters and tokenizer, and each counts for all that it stands for.
+and large ones more often. Those go through the build's own steps, and each counts for all that it stands for.
 """
 
 import bisect
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from tokenloom.configs.mixture import MixtureBlock
 from tokenloom.errors import error_context
-from tokenloom.storage.arrays import Indexes
+from tokenloom.storage.arrays import Indexes, to_arrow
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, SourceProfile, Unit
-from tokenloom.storage.pieces import Dropped
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.rng import chance
 from tokenloom.tasks.data.dataset import BadRecordAt
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.files import backend_of, codec_of, is_local
 from tokenloom.tasks.data.secrets import masked
-from tokenloom.tasks.data.texts import Repository
+from tokenloom.tasks.data.texts import Repository, Text
 from tokenloom.tasks.data.tokenizer import Vocabulary
-from tokenloom.tasks.mixture.ancestors import Ancestors, Marks
-from tokenloom.tasks.mixture.duplicates import DUPLICATE, NEAR_DUPLICATE, file_limit
-from tokenloom.tasks.mixture.filters import EXAMPLES, Filters
+from tokenloom.tasks.mixture.duplicates import (
+    DUPLICATE,
+    NEAR_DUPLICATE,
+    Duplicates,
+    Verdicts,
+    documents_of,
+    file_limit,
+    is_among,
+)
+from tokenloom.tasks.mixture.filters import Filters
 from tokenloom.tasks.mixture.fitting import classifier_of, make_tokenizer, stored_fitted
-from tokenloom.tasks.mixture.holdout import REPOSITORY_TOKENS, Pool, digest_of, held_out_digests, is_among, place_of
-from tokenloom.tasks.mixture.minhash import SIGNATURE_BYTES, NearDuplicates, signature
-from tokenloom.tasks.mixture.profile import LARGEST_REPOSITORIES, Z_95, largest_first, warnings_of
-from tokenloom.tasks.mixture.sources import Source, sources_of
-from tokenloom.tasks.mixture.splits import judged_files, named_files, unmatched_message
+from tokenloom.tasks.mixture.holdout import Ancestors, Pool, held_out_digests, judged_files, unmatched_message
+from tokenloom.tasks.mixture.manifest import LARGEST_REPOSITORIES, Z_95, largest_first, warnings_of
+from tokenloom.tasks.mixture.sources import Source, sources_of, with_files
 from tokenloom.tasks.mixture.tokenize import Encoder
 
 LOCAL_BYTES = 500_000_000
@@ -50,7 +53,7 @@ _UNIT_BYTES = 2_000_000
 _FEWEST_DRAWS, _MOST_DRAWS = 8, 256
 _COMPRESSION = 3  # about, for Parquet and compressed JSON Lines
 _TOKENIZER_CHARS = 10_000_000
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class _Drawn(NamedTuple):
     draws: int
 
 
-class _Kept(NamedTuple):
+class _File(NamedTuple):
     """A sampled text or file that passed the filters."""
 
     unit: int
@@ -97,9 +100,8 @@ class _Kept(NamedTuple):
     language: str
     tokens: int
     chance: float
-    is_held_out: bool
-    signature: bytes
-    digest: int
+    is_apart: bool
+    """Whether edition 1 holds it out."""
 
 
 def audit(folder: MixtureFolder, mixture: MixtureBlock) -> Audit:
@@ -114,7 +116,7 @@ def audit(folder: MixtureFolder, mixture: MixtureBlock) -> Audit:
     for source in sources:
         filters = source.filters(decontaminator, classifier_of(folder, mixture, source, lists))
         samples.append(_Sample(source, lists.sources[source.name], filters, vocabulary, ancestors))
-    digests = held_out_digests([[each.pool] for each in samples], [source.held_out_share for source in sources])
+    digests = held_out_digests([each.pools for each in samples], [source.held_out_share for source in sources])
     for each in samples:
         each.hold_out(digests)
     shares = zip(samples, mixture.shares.values(), strict=True)
@@ -148,7 +150,7 @@ def _draw_units(source: Source, files: Sequence[DataFile], budget: int) -> list[
     reader, draws, read = source.dataset().reader, Counter[Unit](), 0
     phase = chance(source.seed, "audit")
     while draws.total() < _FEWEST_DRAWS or (read < budget and draws.total() < _MOST_DRAWS):
-        point = int((phase + draws.total() * _GOLDEN) % 1 * ends[-1])
+        point = int((phase + draws.total() * _GOLDEN_RATIO) % 1 * ends[-1])
         file = files[number := bisect.bisect_right(ends, point)]
         unit = reader.unit_around(file, point - ends[number] + file.size, _UNIT_BYTES)
         read += 0 if unit in draws else unit.end - unit.start
@@ -162,8 +164,8 @@ class _Sample:
     def __init__(
         self, source: Source, files: Sequence[DataFile], filters: Filters, vocabulary: Vocabulary, ancestors: Ancestors
     ) -> None:
-        self.source, self._filters = source, filters
-        self._encoder = Encoder(vocabulary, source, lambda ids: None)
+        self.source, self._filters, self._vocabulary, self._ancestors = source, filters, vocabulary, ancestors
+        self._duplicates = Duplicates(source.block.filters)
         self._is_remote = not is_local(files[0].url)
         budget = REMOTE_BYTES if self._is_remote else LOCAL_BYTES
         self._drawn = _draw_units(source, files, budget)
@@ -172,120 +174,101 @@ class _Sample:
         is_compressed = codec_of(files[0].name) or backend_of(files[0].name) == "parquet"
         text = sum(each.unit.end - each.unit.start for each in self._drawn) * (_COMPRESSION if is_compressed else 1)
         self._rate = min(1.0, TEXT_BYTES / max(1, text))
-        self._skipped: Counter[str] = Counter()
-        self._digests: set[int] = set()
-        self._sampled = 0
-        kept: list[_Kept] = []
+        self._skipped: defaultdict[str, float] = defaultdict(float)
+        self._sampled, self._read_before, self._files = 0, 0, 0.0
+        self._kept: list[_File] = []
+        self._is_matched = np.zeros(len(source.block.held_out_names), np.bool_)
+        self.pools: list[Pool] = []
         with progress(source.name, len(self._drawn), "units") as bar:
             for number in range(len(self._drawn)):
-                kept += self._read(number)
+                self._read(number)
                 bar.advance()
-        kept.sort(key=lambda each: each.is_held_out)  # of two that are alike, the held-out one goes
-        self._files = sum(map(self._weight, kept))
-        self._kept = list(self._without_near_duplicates(kept))
-        self.pool, self._is_read = self._pool(ancestors)
-
-    def _pool(self, ancestors: Ancestors) -> tuple[Pool, list[bool]]:
-        """Returns the sample as the holdout sees a piece, and whether an ancestor read each of its files."""
-        sizes = Counter[str]()
-        for each in self._kept:
-            sizes[each.name] += round(each.tokens / each.chance)
-        rows = [
-            (each.digest, place_of(each.name, each.path), each.tokens, place_of(each.name), sizes[each.name])
-            for each in self._kept
-        ]
-        digest, place, tokens, repository, size = np.array(rows, np.int64).reshape(-1, 5).T
-        marks = Marks(digest, place, digest, tokens)
-        named = named_files(self.source, [each.name for each in self._kept], [each.path for each in self._kept])
-        files, times = judged_files(
-            self.source, ancestors, marks, repository, size > REPOSITORY_TOKENS, named.sum(0) > 0
-        )
-        self._is_matched = (named & files["is_fixed"]).any(1)
-        files["tokens"] = [self._tokens([each]) for each in self._kept]
-        return Pool.of(files, self.source.held_out_share, times > 0, len(sizes)), (times > 0).tolist()
 
     def hold_out(self, digests: Indexes) -> None:
-        is_held_out = is_among(self.pool.digests, digests) | np.array([each.is_held_out for each in self._kept], bool)
+        is_held_out = is_among(np.concatenate([pool.digests for pool in self.pools]), digests)
+        is_held_out |= np.array([each.is_apart for each in self._kept], np.bool_)
         self._held_out = list(itertools.compress(self._kept, is_held_out))
         self._trained = list(itertools.compress(self._kept, ~is_held_out))
         self._available = self._tokens(self._trained)
-        self._read_before = self._tokens(itertools.compress(self._kept, self._is_read))
 
     def most_tokens(self, mixture: MixtureBlock) -> int:
         gives_rest = mixture.total_tokens == "all" and 0 < self._read_before < self._available
         return self._available - self._read_before if gives_rest else self._available * self.source.block.epochs
 
-    def _tokens(self, files: Iterable[_Kept]) -> int:
+    def _tokens(self, files: Iterable[_File]) -> int:
         return round(sum(each.tokens * self._weight(each) for each in files))
 
     def _chance(self, size: int) -> float:
         """Returns how likely a text of that size is drawn. The square root gives the least error for the work."""
         return 1.0 if self._rate == 1 else min(1.0, self._rate * math.sqrt(max(size, 100) / _USUAL_FILE_BYTES))
 
-    def _weight(self, kept: _Kept) -> float:
+    def _weight(self, kept: _File) -> float:
         return self._drawn[kept.unit].weight / kept.chance
 
-    def _skip(self, reason: str, weight: float, example: Dropped) -> None:
-        self._skipped[reason] += weight  # type: ignore[assignment]
-        if len(self._filters.examples[reason]) < EXAMPLES:
-            self._filters.examples[reason].append(example)
-
-    def _read(self, number: int) -> Iterator[_Kept]:
+    def _read(self, number: int) -> None:
+        """Encodes a unit's drawn files as a piece in memory, and notes what becomes of them."""
         source, filters, dataset = self.source, self._filters, self.source.dataset()
         unit, weight, _ = self._drawn[number]
-        for position, example in dataset.examples(unit):
-            sizes = example.paths_and_sizes() if isinstance(example, Repository) else [("", len(example.text))]
-            chances, indexes = {}, []
-            for index, (path, size) in enumerate(sizes):
-                # A text is drawn by how it begins, which its copies share.
-                key = path or position if isinstance(example, Repository) else example.text[:200] or example.name
-                if chance("audit", key) < (its_chance := self._chance(size)):
-                    chances[path] = its_chance
-                    indexes.append(index)
-            if not indexes:
-                continue
-            self._sampled += len(indexes)
-            document = source.document(dataset, unit, position, example, filters, indexes)
-            kept, digest = [], xxhash.xxh3_64()
-            room: float = source.block.filters.max_repository_tokens or math.inf
-            for file in document.files:
-                content, its_chance = file.content or "", chances.get(file.path, 1.0)
-                try:
-                    tokens = self._encoder.tokens_of(document, file)
-                except BadRecordAt as error:
-                    raise dataset.refusal(unit, position, str(error)) from None
-                if tokens / its_chance > room:
-                    filters.drop(file.path, "repository tokens")
+        encoder = Encoder(self._vocabulary, source, filters, lambda ids: None)
+        chances: dict[int, dict[str, float]] = {}  # by a record's position and a file's path
+        apart = set()
+        try:
+            for position, example in dataset.examples(unit):
+                if not (drawn := self._draw_files(example, position)):
                     continue
-                room -= tokens / its_chance
-                digest.update(f"{file.path} {content}".encode())
-                signed = signature(content) if source.block.filters.near_duplicates else b""
-                language = str(file.fields.get("language") or "")
-                marks = document.is_held_out, signed, digest_of(content)
-                kept.append(_Kept(number, example.name, file.path, language, tokens, its_chance, *marks))
-            for drop in filters.drops:
-                self._skipped[drop.reason] += weight / chances.get(drop.path, 1.0)  # type: ignore[assignment]
-            filters.drops.clear()
-            if kept and source.block.filters.drop_duplicates and digest.intdigest() in self._digests:
-                copies = weight if document.is_repository else weight / kept[0].chance
-                self._skip(DUPLICATE, copies, Dropped(masked(example.name), "", ""))
-            else:
-                self._digests.add(digest.intdigest())
-                yield from kept
-        self._skipped.update({reason: round(count * weight) for reason, count in dataset.skipped.items()})
+                self._sampled += len(drawn)
+                chances[position] = dict(drawn.values())
+                if document := with_files(source.document(dataset, unit, position, example, filters, list(drawn))):
+                    encoder.add(document, chances[position])
+                    apart |= {position} if document.is_held_out else set()
+            tables = encoder.finish()
+        except BadRecordAt as error:
+            raise dataset.refusal(unit, error.position, str(error)) from None
+        for drop in filters.drops:
+            self._skipped[drop.reason] += weight / chances[drop.position].get(drop.path, 1.0)
+        filters.drops.clear()
+        for reason, count in dataset.skipped.items():
+            self._skipped[reason] += weight * count
+        self._judge(number, self._duplicates.judge(tables.__getitem__), chances, apart)
 
-    def _without_near_duplicates(self, kept: list[_Kept]) -> Iterator[_Kept]:
-        if not (threshold := self.source.block.filters.near_duplicates) or not kept:
-            yield from kept
-            return
-        signatures = np.frombuffer(b"".join(each.signature for each in kept), np.uint8).reshape(-1, SIGNATURE_BYTES)
-        for each, like in zip(kept, NearDuplicates(threshold, len(kept)).add(signatures).tolist(), strict=True):
-            if like < 0:
-                yield each
-            else:
-                original = "/".join(filter(None, [kept[like].name, kept[like].path])) or "an earlier text"
-                example = Dropped(masked(each.name), masked(each.path), masked(f"like {original}"))
-                self._skip(NEAR_DUPLICATE, self._weight(each), example)
+    def _draw_files(self, example: Text | Repository, position: int) -> dict[int, tuple[str, float]]:
+        """Returns the path and the chance of each of a record's files that is drawn, by its index."""
+        sizes = example.paths_and_sizes() if isinstance(example, Repository) else [("", len(example.text))]
+        drawn = {}
+        for index, (path, size) in enumerate(sizes):
+            # A text is drawn by how it begins, which its copies share.
+            key = path or position if isinstance(example, Repository) else example.text[:200] or example.name
+            if chance("audit", key) < (its_chance := self._chance(size)):
+                drawn[index] = path, its_chance
+        return drawn
+
+    def _judge(self, number: int, verdicts: Verdicts, chances: dict[int, dict[str, float]], apart: set[int]) -> None:
+        documents, of_file = verdicts.documents, documents_of(verdicts.documents, verdicts.files)
+        files = []
+        for document, file in zip(
+            documents.take(to_arrow(of_file)).to_pylist(), verdicts.files.to_pylist(), strict=True
+        ):
+            name, position, path = document["name"], document["position"], file["path"]
+            its_chance = chances[position].get(path, 1.0)
+            files.append(_File(number, name, path, file["language"], file["tokens"], its_chance, position in apart))
+        weights = np.array([self._weight(each) for each in files])
+        self._files += weights.sum()
+        self._kept += itertools.compress(files, verdicts.is_kept)
+
+        of_repositories = self._drawn[number].weight * verdicts.is_copy.sum()
+        is_repository = self.source.block.kind == "repository"
+        self._skipped[DUPLICATE] += of_repositories if is_repository else weights[verdicts.is_copy[of_file]].sum()
+        self._skipped[NEAR_DUPLICATE] += weights[verdicts.like >= 0].sum()
+        self._duplicates.add_examples(verdicts, self._filters.examples)
+
+        # The holdout is given the sizes that the sample stands for.
+        sizes = np.bincount(of_file, [each.tokens / each.chance for each in files], len(documents))
+        documents = documents.drop_columns("tokens").append_column("tokens", to_arrow(sizes))
+        judged, is_matched = judged_files(self.source, self._ancestors, replace(verdicts, documents=documents))
+        judged["tokens"] = np.round(judged["tokens"] * weights[verdicts.is_kept])
+        self._read_before += int(judged["tokens"] @ (judged["times_read"] > 0))
+        self._is_matched |= is_matched
+        self.pools.append(Pool.of(judged, self.source.held_out_share))
 
     def _margin(self) -> int:
         """Returns half of the 95% interval of `available`."""
@@ -326,10 +309,8 @@ class _Sample:
                 f"{name} needs about {self._files * used:,.0f} texts or files, and `near_duplicates` compares "
                 f"at most {most_files:,}. Remove it, or lower mixture.total_tokens."
             )
-        examples = {reason: found for reason, found in self._filters.examples.items() if found}
-        profile = SourceProfile(
-            self._available, margin, self._bytes, round(self._bytes * used), largest, examples, warnings
-        )
+        needed_bytes, examples = round(self._bytes * used), dict(self._filters.examples)
+        profile = SourceProfile(self._available, margin, self._bytes, needed_bytes, largest, examples, warnings)
         held_out, of_repositories = Counter[str](), Counter[str]()
         for each in self._held_out:
             if block.kind == "repository":

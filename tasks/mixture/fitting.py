@@ -7,21 +7,22 @@ Without it, a build that fails on its data keeps them in the same way, but in it
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from tokenloom.configs.mixture import MixtureBlock, TokenizerBlock
-from tokenloom.errors import error_context
+from tokenloom.configs.mixture import MixtureBlock, SelectBlock, TokenizerBlock, TrainTokenizerBlock
+from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.mixtures import FileLists, MixtureFolder
-from tokenloom.storage.store import Checksum
+from tokenloom.storage.records import fingerprint
+from tokenloom.storage.store import Checksum, Store
 from tokenloom.tasks.data.factory import Reader
-from tokenloom.tasks.mixture.ancestors import inherited_tokenizer
-from tokenloom.tasks.mixture.classifier import Classifier, examples_reader, read_examples
-from tokenloom.tasks.mixture.keys import classifier_key, tokenizer_key
-from tokenloom.tasks.mixture.listing import freeze_files, units_of
-from tokenloom.tasks.mixture.sources import Source, sources_of
+from tokenloom.tasks.data.tokenizer import Vocabulary
+from tokenloom.tasks.mixture.filters import Classifier, examples_reader, read_examples
+from tokenloom.tasks.mixture.sources import Source, freeze_files, sources_of, units_of
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer, sample_texts, train_tokenizer
 
 FITTED = "fitted"
 _CLASSIFIER_SAMPLE_CHARS = 40_000_000
+_ORIGIN = tuple(f"dataset.{key}" for key in ("files", "folders", "hub", "config", "path", "revision", "split"))
 
 
 def make_tokenizer(block: TokenizerBlock, sources: Sequence[Source], lists: FileLists) -> bytes:
@@ -33,6 +34,26 @@ def make_tokenizer(block: TokenizerBlock, sources: Sequence[Source], lists: File
 
 def freeze_tokenizer(folder: MixtureFolder, block: TokenizerBlock, sources: Sequence[Source]) -> None:
     folder.store.create(folder.tokenizer_key, make_tokenizer(block, sources, freeze_files(folder, sources)))
+
+
+def inherited_tokenizer(store: Store, mixture: MixtureBlock) -> bytes:
+    """Returns the ancestors' tokenizer, and raises if the recipe asks for another."""
+    first, last = (MixtureFolder.at(store, mixture.ancestors[at]) for at in (0, -1))
+    theirs, block = store.read_checked(last.tokenizer_key, last.finished_manifest().tokenizer), mixture.tokenizer
+    binding = first.binding()
+    if block.train:
+        made = binding.settings if binding else {}
+        asked = block.train.model_dump(exclude_unset=True)
+        is_same = all(made.get(f"mixture.tokenizer.train.{key}") == value for key, value in asked.items())
+    else:
+        loaded = load_tokenizer(str(block.load), binding.edition if binding else mixture.edition)
+        is_same = Vocabulary(loaded).entries == Vocabulary(theirs).entries
+    if not is_same:
+        raise RecipeError(
+            f"mixture.tokenizer asks for another tokenizer than that of the mixture {mixture.ancestors[-1]}, on which "
+            "the model of pretrain.from was trained. Remove mixture.tokenizer to inherit that one."
+        )
+    return theirs
 
 
 def make_classifier(source: Source, examples: Reader, lists: FileLists) -> Classifier:
@@ -108,3 +129,50 @@ def _shared_keys(folder: MixtureFolder, mixture: MixtureBlock) -> Iterator[tuple
                 folder.classifier_key(source.name),
                 f"{fitted}/classifier-{classifier_key(select, source)}.safetensors",
             )
+
+
+# Each key hashes all that its result depends on. Raise its `version` when the same struct gives another result.
+
+
+def tokenizer_key(block: TrainTokenizerBlock, sources: Sequence[Source]) -> str:
+    if sources[0].edition == 1:
+        return fingerprint([block.model_dump(), {each.name: _sample_settings_1(each) for each in sources}])[:16]
+    samples = [_sample(source) for source in sources if source.block.held_out != "all"]
+    key = {"version": 2, "samples": samples, "vocab_size": block.vocab_size, "sample_chars": block.sample_chars}
+    return fingerprint(key)[:16]
+
+
+def classifier_key(block: SelectBlock, source: Source) -> str:
+    like = block.like
+    examples = like.model_dump() if like.hub else examples_reader(block).digest()  # the Hub is not asked
+    if source.edition == 1:
+        return fingerprint([_sample_settings_1(source), examples, block.keep])[:16]
+    key = {
+        "version": 2,
+        "sample": _sample(source),
+        "examples": fingerprint(examples),
+        "reading": like.model_dump(include={"columns", "backend", "where", "max_records", "text"}),
+        "keep": block.keep,
+    }
+    return fingerprint(key)[:16]
+
+
+def _sample(source: Source) -> dict[str, Any]:
+    """Returns all that decides which of a source's texts are sampled, but for their content."""
+    return {
+        "version": 2,
+        "origin": source.settings(_ORIGIN),
+        "reading": source.reading(),
+        "holdout": [source.holdout, source.block.held_out] if source.block.held_out else source.holdout,
+        "unit_bytes": source.unit_bytes,
+    }
+
+
+def _sample_settings_1(source: Source) -> list[Any]:
+    block = source.block
+    apart = {"select", "function", "drop_duplicates", "near_duplicates", "max_repository_tokens", "secrets"}
+    filters = block.filters.model_dump(exclude_defaults=True, exclude=apart)
+    filters |= block.filters.model_dump(include={"secrets"}, exclude_unset=True)
+    dataset = block.dataset.model_dump(exclude_defaults=True, exclude_unset=True)
+    function = source.function and source.function.digest
+    return [dataset, block.kind, filters, function, source.seed, source.holdout]

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenloom.configs.quotas import Phases
-from tokenloom.storage.arrays import Indexes, bounds_of
-from tokenloom.storage.mixtures import Plan
+from tokenloom.storage.arrays import Indexes, bounds_of, runs_of, to_numpy
+from tokenloom.storage.mixtures import Extents, Plan
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.mixture.scheduler import TokenCreditScheduler
 
@@ -45,6 +46,27 @@ def place_shard(plan: Plan, number: int) -> RowLocations:
         offset[rows] = offsets[phase] + (windows - firsts[phase]) * plan.seq_len
         tokens[rows] = np.minimum(plan.seq_len, offsets[phase + 1] - offset[rows])
     return RowLocations(source, offset, tokens)
+
+
+@dataclass(frozen=True)
+class Located:
+    """Where rows of a piece's table lie in the stream: `tokens` ids from `offset`, cut at the quota."""
+
+    row: Indexes
+    offset: Indexes
+    tokens: Indexes
+
+
+def locate(extents: Extents, quota: int, part: int, rows: pa.Table) -> Located:
+    """Finds a piece's documents, files or spans in the stream: once per epoch, unless duplicate or past the quota."""
+    start, tokens = to_numpy(rows["start"]), to_numpy(rows["tokens"])
+    of_part = np.flatnonzero(extents.part == part)
+    first = np.searchsorted(start, extents.start[of_part])
+    counts = np.searchsorted(start, extents.start[of_part] + extents.tokens[of_part]) - first
+    row = runs_of(first, counts)
+    offset = start[row] + np.repeat(extents.offsets[of_part] - extents.start[of_part], counts)
+    used = offset <= quota
+    return Located(row[used], offset[used], np.minimum(tokens[row], quota + 1 - offset)[used])
 
 
 def windows_at(plan: Plan, name: str, positions: Indexes) -> Indexes:

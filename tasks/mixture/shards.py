@@ -5,18 +5,22 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from tokenloom.errors import DamagedError, restart
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 from tokenloom.storage.mixtures import Extents, MixtureFolder, Plan, Rows, Shard, Stream
-from tokenloom.storage.pieces import FRAME_TOKENS, read_tokens
+from tokenloom.storage.pieces import FRAME_TOKENS, Piece, read_piece, read_piece_table, read_tokens
+from tokenloom.storage.store import Store
 from tokenloom.tasks.mixture.plan import place_shard
 
 _TOKENS_AT_ONCE = 2**22
+PIECES_AT_ONCE = 8
 
 
 class PieceRange(NamedTuple):
@@ -101,6 +105,21 @@ def read_pieces(folder: MixtureFolder, stream: Stream, ranges: Iterable[PieceRan
     for group, ids in zip(groups, read_tokens(folder.store, reads), strict=True):
         for each in group:
             yield ids[each.start - group[0].start : each.end - group[0].start]
+
+
+def piece_tables(
+    store: Store, stream: Stream, *names: str, parts: Sequence[int] | None = None
+) -> Iterator[tuple[int, Piece, list[pa.Table]]]:
+    """Yields the number, piece and named tables of these parts, or of all. From S3 they are read a few at a time."""
+
+    def read(number: int) -> tuple[int, Piece, list[pa.Table]]:
+        piece = read_piece(store, stream.parts[number].key)
+        return number, piece, [read_piece_table(store, piece, name) for name in names]
+
+    parts = range(len(stream.parts)) if parts is None else parts
+    with ThreadPoolExecutor(PIECES_AT_ONCE) as pool:
+        for first in range(0, len(parts), PIECES_AT_ONCE):
+            yield from (map if store.is_folder else pool.map)(read, parts[first : first + PIECES_AT_ONCE])
 
 
 _read_extents = lru_cache(maxsize=64)(MixtureFolder.extents)

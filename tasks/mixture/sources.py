@@ -1,33 +1,66 @@
-"""A source of the mixture: its units in their seeded order, and the documents of a unit.
+"""A source of the mixture: its frozen list of files, its units in their seeded order, and the documents of a unit.
 
 A unit is a byte range of one file. A `Source` is pickled into each task with the user's own filter and reader, so a
 worker needs only the data.
 """
 
+import fnmatch
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from tokenloom.configs.mixture import MixtureBlock, SourceBlock
-from tokenloom.errors import DataError, VanishedError, error_context
-from tokenloom.storage.mixtures import DataFile, Unit
+from tokenloom.errors import DataError, TokenloomError, VanishedError, error_context
+from tokenloom.storage.arrays import Indexes
+from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Unit
+from tokenloom.storage.records import create_record
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import chance, permutation, seed_of
+from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.data.dataset import BadRecord, Dataset
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.factory import DatasetFactory, Reader
 from tokenloom.tasks.data.files import backend_of
+from tokenloom.tasks.data.folders import folder_name
 from tokenloom.tasks.data.texts import File, Repository, Text
-from tokenloom.tasks.mixture.classifier import Classifier
-from tokenloom.tasks.mixture.filters import Filters, UserFilter
-from tokenloom.tasks.mixture.holdout import digest_of, draws_of, is_named, place_of
+from tokenloom.tasks.mixture.filters import Classifier, Filters, UserFilter
 
 _SMALL_UNIT = 1 / 4  # of `unit_bytes`. Smaller units share a task, up to that size.
 _MOST_UNITS_IN_A_TASK = 128
 _CHECKED_TEXTS = 100
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_CHANGES_NAMED = 3
+
+# A source's recipe keys that turn records into documents.
+_READING = (
+    "kind",
+    "split_by_language",
+    "dataset.edition",
+    "dataset.backend",  # without one, a file is read as the extension in its URL says
+    "dataset.columns",
+    "dataset.where",
+    "dataset.max_records",
+    "dataset.text",
+    "dataset.skip_bad_records",
+    "filters.license_types",
+    "filters.languages",
+    "filters.language_rates",
+    "filters.drop_vendored",
+    "filters.drop_generated",
+    "filters.min_score",
+    "filters.min_chars",
+    "filters.max_chars",
+    "filters.quality",
+    "filters.secrets",
+    "filters.drop_repeated_paths",
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +112,19 @@ class Source:
     @property
     def fim_line_rate(self) -> float:
         return self.block.fim_line_rate if self.block.fim_rate and self.edition > 1 else 0.0
+
+    def settings(self, keys: Sequence[str]) -> dict[str, Any]:
+        return {key: attrgetter(key)(self.block) for key in keys}
+
+    def reading(self) -> dict[str, Any]:
+        """Returns all that decides which documents a unit gives, before decontamination and `select`."""
+        return {
+            "settings": self.settings(_READING),
+            "seed": self.seed,
+            "reader_class": self.reader.own and self.reader.own.digest,
+            "function": self.function and self.function.digest,
+            "ends_at_bad_file": self.ends_at_bad_file,
+        }
 
     def dataset(self) -> Dataset[Text | Repository]:
         return self.reader.open()
@@ -149,9 +195,9 @@ class Source:
             if globs := self.block.held_out_names:
                 return not any(is_named(glob, name, file.path) for glob in globs)
             if self.block.dataset.folders or (self.block.held_out == "by_file" and self.block.kind == "repository"):
-                drawn = place_of(name, file.path)
+                drawn = path_hash(name, file.path)
             else:
-                drawn = place_of(name) if self.block.kind == "repository" else digest_of(file.content or "")
+                drawn = path_hash(name) if self.block.kind == "repository" else digest_of(file.content or "")
             return draws_of(np.array([drawn]), self.seed)[0] >= self.held_out_share
 
         for document in self.documents(unit, filters):
@@ -199,3 +245,87 @@ def with_files(document: Document) -> Document | None:
     files = iter(document.files)
     first = next(files, None)
     return replace(document, files=itertools.chain([first], files)) if first else None
+
+
+# The hashes by which a file is known
+
+
+def digest_of(content: str) -> int:
+    """Returns the digest of a file's content. That of a text is also its document's."""
+    return xxhash.xxh3_64_intdigest(f"0 {len(content)} {content}".encode()) >> 1
+
+
+def path_hash(name: str, path: str = "") -> int:
+    """Returns a hash of a document's name, or of a file's in it. A folder's file has the same as a text."""
+    return xxhash.xxh3_64_intdigest((f"{name}/{path}" if path else name).encode()) >> 1
+
+
+def draws_of(hashes: Indexes, seed: int) -> NDArray[np.float32]:
+    return (((hashes.astype(np.uint64) ^ np.uint64(seed_of(seed, "holdout"))) * _MIXER) / 2.0**64).astype(np.float32)
+
+
+def is_named(glob: str, name: str, path: str) -> bool:
+    """Returns whether a glob of `held_out` matches a file or text, its repository, or a folder that it is in."""
+    whole = f"{name}/{path}/"
+    return whole.startswith(f"{glob.rstrip('/')}/") or fnmatch.fnmatchcase(whole, f"{glob.rstrip('/')}/*")
+
+
+# File lists
+
+
+def list_sources(sources: Sequence[Source]) -> FileLists:
+    return FileLists({source.name: source.dataset().files() for source in sources})
+
+
+def units_of(sources: Sequence[Source], lists: FileLists) -> list[tuple[Source, list[Unit]]]:
+    return [(source, source.units(lists.sources[source.name])) for source in sources]
+
+
+def freeze_files(folder: MixtureFolder, sources: Sequence[Source]) -> FileLists:
+    """Returns the stored file lists. The first call lists the files and stores them."""
+    return folder.file_lists() or create_record(folder.store, folder.file_lists_key, list_sources(sources))
+
+
+def changed_sources(mixture: MixtureBlock, lists: FileLists) -> Iterator[str]:
+    """Yields a line for each source whose files are no longer those listed. The Hub is not asked.
+
+    Nor is a source reported that cannot be listed here: a machine that only trains need not have it.
+    """
+    for name, block in mixture.sources.items():
+        if block.dataset.hub or name not in lists.sources:
+            continue
+        try:
+            files = DatasetFactory.reader(block).open().files()
+        except (TokenloomError, OSError):
+            continue
+        if changes := describe_changes(lists.sources[name], files, bool(block.dataset.folders)):
+            yield f"{name}: {changes}"
+
+
+def describe_changes(before: Sequence[DataFile], now: Sequence[DataFile], are_folders: bool) -> str:
+    """Names the files or folders that were modified, added and removed, or returns nothing if there are none."""
+    was, has = _versions(before, are_folders), _versions(now, are_folders)
+    kinds = {
+        "modified": [name for name in has if name in was and has[name] != was[name]],
+        "added": [name for name in has if name not in was],
+        "removed": [name for name in was if name not in has],
+    }
+    return "; ".join(f"{kind} {_some(names)}" for kind, names in kinds.items() if names)
+
+
+def _versions(files: Sequence[DataFile], are_folders: bool) -> dict[str, set[tuple[int, str]]]:
+    found: dict[str, set[tuple[int, str]]] = {}
+    for file in files:
+        found.setdefault(folder_name(file) if are_folders else file.name, set()).add((file.size, file.version))
+    return found
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _CHANGES_NAMED:,} more" if len(names) > _CHANGES_NAMED else ""
+    return printable(", ".join(names[:_CHANGES_NAMED])) + more
+
+
+def relocated(before: Sequence[DataFile], now: Sequence[DataFile]) -> tuple[DataFile, ...]:
+    """Returns the same files as before, each where it lies now if its content is still to be had."""
+    places = {(file.name, file.size, file.version): file for file in now}
+    return tuple(places.get((file.name, file.size, file.version), file) for file in before)

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -26,29 +27,25 @@ from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.tokenizer import Vocabulary
-from tokenloom.tasks.mixture.ancestors import Ancestors
-from tokenloom.tasks.mixture.duplicates import Duplicates, file_limit
+from tokenloom.tasks.mixture.duplicates import Duplicates, Mask, file_limit
 from tokenloom.tasks.mixture.fitting import keep_fitted, with_classifier
-from tokenloom.tasks.mixture.holdout import Mask, held_out_digests
-from tokenloom.tasks.mixture.listing import freeze_files, list_sources, units_of
+from tokenloom.tasks.mixture.holdout import Ancestors, Split, held_out_digests, unmatched_message
 from tokenloom.tasks.mixture.plan import BLOCK_ROWS, SPAN_ROWS
-from tokenloom.tasks.mixture.shards import parts_of_shards
-from tokenloom.tasks.mixture.sources import Source, sources_of
-from tokenloom.tasks.mixture.splits import Split, unmatched_message
-from tokenloom.tasks.mixture.survey import PIECES_AT_ONCE
+from tokenloom.tasks.mixture.shards import PIECES_AT_ONCE, parts_of_shards
+from tokenloom.tasks.mixture.sources import Source, freeze_files, list_sources, sources_of, units_of
 from tokenloom.tasks.mixture.tokenize import SharedInputs, UnitJob
 
 BARREN_UNITS = 1000
 _UNLIMITED = 2**62  # tokens
 _TASKS_AHEAD = 8  # for each worker
 _LOOK_AHEAD = 4  # with `total_tokens: all`, units are started for this many times the total that is sure so far
-# A repeat shuffles runs of documents. Each run costs a read, so a large source gets runs of this many tokens.
-_LONGEST_RUN = 2**16
-_FEWEST_RUNS = 1024
+# A repeat shuffles extents. Each costs a read, so a large source gets extents of this many tokens.
+_LONGEST_EXTENT = 2**16
+_FEWEST_EXTENTS = 1024
 
 
 class TooLittleData(DataError):
-    """A source falls short, so what was fitted on it is not worth keeping."""
+    """A source falls short or lacks what it should hold out, so what was fitted on it is not worth keeping."""
 
 
 class FirstPass:
@@ -206,7 +203,7 @@ class StreamBuilder:
         self._shared, self.units, self._store, self._ancestors = shared, units, shared.folder.store, ancestors
         self._settled = 0  # how many pieces the holdout was last chosen from
         self._put_back: list[Split] = []
-        self._duplicates = Duplicates(self._store, source.block.filters)
+        self._duplicates = Duplicates(source.block.filters)
         self._files, self._file_limit = 0, file_limit(shared.mixture)
         self._handed_out = 0
         self._loads = list(itertools.accumulate(map(source.load_of, units), initial=0.0))
@@ -250,7 +247,8 @@ class StreamBuilder:
                 raise failures[key]
             return False
         self._check_file_limit(piece)
-        self._add(Split.of(self.source, self._ancestors, len(self.splits), piece, self._duplicates.judge(piece)))
+        verdicts = self._duplicates.judge(partial(read_piece_table, self._store, piece))
+        self._add(Split.of(self.source, self._ancestors, len(self.splits), piece, verdicts))
         if len(self.splits) == BARREN_UNITS and not any(split.pool.tokens for split in self.splits):
             raise TooLittleData(self.barren_message())
         return True
@@ -311,8 +309,8 @@ class StreamBuilder:
         splits, write = self.splits, self._shared.folder.write_extents
         extents = [split.unread for split in splits]
         if self.unread < self.quota:
-            longest = min(_LONGEST_RUN, math.ceil(self.tokens / _FEWEST_RUNS))
-            unread, read = zip(*(split.runs(self._store, longest) for split in splits), strict=True)
+            longest = min(_LONGEST_EXTENT, math.ceil(self.tokens / _FEWEST_EXTENTS))
+            unread, read = zip(*(split.to_shuffle(self._store, longest) for split in splits), strict=True)
             key = self.source.seed, self.source.name
             extents += _shuffled(read, [(*key, "read", len(self._shared.mixture.ancestors))])
             epochs = range(math.ceil(self.quota / self.tokens) - 1)
@@ -362,14 +360,14 @@ def _concat(parts: Sequence[Extents]) -> Extents:
 
 
 def _shuffled(of_pieces: Sequence[tuple[Extents, Mask]], keys: Sequence[tuple[int | str, ...]]) -> Iterator[Extents]:
-    """Yields the runs in each key's order. Those on both sides of a file that is left out stay together."""
-    runs = _concat([each for each, _ in of_pieces])
+    """Yields the extents in each key's order. Those on both sides of a file that is left out stay together."""
+    extents = _concat([each for each, _ in of_pieces])
     first = np.flatnonzero(np.concatenate([opens for _, opens in of_pieces]))
-    counts = np.diff(first, append=len(runs.part))
+    counts = np.diff(first, append=len(extents.part))
     for key in keys:
         shuffled = permutation(len(first), *key)
         order = runs_of(first[shuffled], counts[shuffled])
-        yield Extents(runs.part[order], runs.start[order], runs.tokens[order])
+        yield Extents(extents.part[order], extents.start[order], extents.tokens[order])
 
 
 def lost_pieces(folder: MixtureFolder, mixture: MixtureBlock, plan: Plan, shards: Sequence[int]) -> list[UnitJob]:

@@ -13,11 +13,10 @@ from tokenloom.tasks.common.tasks import Artifacts, message_of, stage_task
 from tokenloom.tasks.common.text import counted, escaped, table
 from tokenloom.tasks.data.factory import Reader
 from tokenloom.tasks.mixture.fitting import freeze_classifier, freeze_tokenizer
-from tokenloom.tasks.mixture.manifest import write_manifest
+from tokenloom.tasks.mixture.manifest import survey_source, write_manifest
 from tokenloom.tasks.mixture.shards import build_shard, find_damage
 from tokenloom.tasks.mixture.sources import Source
-from tokenloom.tasks.mixture.survey import survey_source
-from tokenloom.tasks.mixture.tokenize import UnitGroup, tokenize_unit
+from tokenloom.tasks.mixture.tokenize import TaskUnits, tokenize_unit
 
 Key = TypeVar("Key")
 
@@ -36,7 +35,7 @@ def classifier(folder: MixtureFolder, source: Source, examples: Reader) -> None:
 
 
 @stage_task("tokenize-{group.name}")
-def tokenize(group: UnitGroup) -> None:
+def tokenize(group: TaskUnits) -> None:
     for job in group.jobs:
         tokenize_unit(job)
 

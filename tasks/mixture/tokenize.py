@@ -1,7 +1,7 @@
 """The task of the first pass: turns one unit of a source into a stored piece.
 
 A piece holds the token ids of the unit's documents, end to end, and tables of where each document, file and
-fill-in-the-middle (FIM) span lies among them. A document is a run of segments, each a special token and a text:
+fill-in-the-middle (FIM) span lies among them. A document is a series of segments, each a special token and a text:
 
     text         TEXT<|endoftext|>
     repository   <|repo_name|>NAME<|file_sep|>PATH\\nCONTENT<|file_sep|>...<|endoftext|>
@@ -10,7 +10,7 @@ fill-in-the-middle (FIM) span lies among them. A document is a run of segments, 
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -33,23 +33,23 @@ from tokenloom.storage.pieces import (
     SPANS,
     piece_writer,
 )
+from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import chance, seed_of, seeds
 from tokenloom.tasks.data.dataset import BadRecordAt
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.texts import File
 from tokenloom.tasks.data.tokenizer import NO_SPECIAL_TOKEN, Vocabulary
-from tokenloom.tasks.mixture.classifier import Classifier
-from tokenloom.tasks.mixture.filters import Drop, Filters
-from tokenloom.tasks.mixture.holdout import REPOSITORY_TOKENS, digest_of, place_of
-from tokenloom.tasks.mixture.keys import piece_key
-from tokenloom.tasks.mixture.minhash import SIGNATURE_BYTES, signature
-from tokenloom.tasks.mixture.sources import Document, Source, with_files
+from tokenloom.tasks.mixture.duplicates import SIGNATURE_BYTES, signature
+from tokenloom.tasks.mixture.filters import Classifier, Drop, Filters
+from tokenloom.tasks.mixture.holdout import REPOSITORY_TOKENS
+from tokenloom.tasks.mixture.sources import Document, Source, digest_of, path_hash, with_files
 
 _BATCH_CHARS = 2**20
 _FIM_SEED_CHARS = 256  # with the path and the length, enough to tell files apart
 _INDENT = re.compile(r"[ \t]*")
 _FURTHER_LINES = (0, 0, 0, 0, 1, 2, 3, 4)  # of a middle, after the rest of its first line
+_LAYOUT = ("fim_rate", "fim_span_chars", "filters.max_repository_tokens")
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,51 @@ class UnitJob:
         return cls(shared, source, number, unit, key)
 
 
+def piece_key(source: Source, unit: Unit, tokenizer: str, decontaminator: str) -> str:
+    """Returns the key of a unit's piece, given the digests of the tokenizer and of what is kept out.
+
+    It hashes all that the piece depends on, so raise its `version` when the same struct gives other tokens. Shares,
+    `holdout` and `near_duplicates`' threshold are not in it, so other mixtures reuse a piece.
+    """
+    url = re.sub(r"^(hf://[^@]+)@[^/]+", r"\1", unit.file.url)  # a Hub file's version is its hash, in any revision
+    identity = url, unit.file.size, unit.file.version, unit.start, unit.end
+    if source.edition == 1:
+        return fingerprint([1, [tokenizer, decontaminator], identity, *_piece_settings_1(source)])[:32]
+    key = {
+        "version": 2,
+        "unit": identity,
+        "records": unit.records,
+        "reading": source.reading(),
+        "layout": source.settings(_LAYOUT),
+        "tokenizer": tokenizer,
+        "decontaminator": decontaminator,
+        "classifier": source.classifier,
+        "has_signatures": bool(source.block.filters.near_duplicates),
+    }
+    if source.fim_line_rate:  # without such middles, the tokens are still those of version 2
+        key |= {"version": 3, "fim_line_rate": source.fim_line_rate}
+    return fingerprint(key)[:32]
+
+
+def _piece_settings_1(source: Source) -> list[Any]:
+    block = source.block
+    apart = {"function", "drop_duplicates", "near_duplicates", "secrets", "select"}
+    optional = {
+        "signatures": bool(block.filters.near_duplicates),
+        "secrets": block.filters.secrets,
+        "select": source.classifier,
+        "split_by_language": block.split_by_language,
+        "class": source.reader.own and source.reader.own.digest,
+    }
+    settings = block.filters.model_dump(exclude_defaults=True, exclude=apart)
+    settings |= block.dataset.model_dump(include={"columns", "skip_bad_records"}, exclude_defaults=True)
+    settings |= {name: value for name, value in optional.items() if value}
+    rules = {"seed": source.seed, "holdout": source.holdout, **source.settings(("fim_rate", "fim_span_chars"))}
+    return [block.kind, rules, settings, source.function and source.function.digest]
+
+
 @dataclass(frozen=True)
-class UnitGroup:
+class TaskUnits:
     """The work of one task: a unit, or consecutive small units of a source, which still make a piece each."""
 
     jobs: Sequence[UnitJob]
@@ -95,17 +138,17 @@ class UnitGroup:
         return f"{first.source.name}-{first.number:05d}" + ("" if last is first else f"-to-{last.number:05d}")
 
 
-def in_groups(jobs: Iterable[UnitJob]) -> Iterator[UnitGroup]:
+def in_tasks(jobs: Iterable[UnitJob]) -> Iterator[TaskUnits]:
     for _, of_source in itertools.groupby(jobs, lambda job: job.source.name):
         group: list[UnitJob] = []
         load = 0.0
         for job in of_source:
             load += job.source.load_of(job.unit)
             if group and load > 1:
-                yield UnitGroup(group)
+                yield TaskUnits(group)
                 group, load = [], job.source.load_of(job.unit)
             group.append(job)
-        yield UnitGroup(group)
+        yield TaskUnits(group)
 
 
 def tokenize_unit(job: UnitJob) -> int:
@@ -113,20 +156,18 @@ def tokenize_unit(job: UnitJob) -> int:
     source = job.source
     vocabulary, decontaminator = _load(job.shared)
     classifier = _load_classifier(job.shared.folder, source.name, source.classifier) if source.classifier else None
-    filters, signs = source.filters(decontaminator, classifier), bool(source.block.filters.near_duplicates)
+    filters = source.filters(decontaminator, classifier)
     held_out_ids: list[Ids] = []
     with piece_writer(job.shared.folder.store) as piece:
-        train = Encoder(vocabulary, source, piece.add, signs)
-        held_out = Encoder(vocabulary, source, held_out_ids.append, signs)
+        train = Encoder(vocabulary, source, filters, piece.add)
+        held_out = Encoder(vocabulary, source, filters, held_out_ids.append)
         try:
             for document in source.documents(job.unit, filters):
-                encoder = held_out if document.is_held_out else train
-                for each in within_token_limit(source, document, encoder, filters):
-                    encoder.add(each)
+                (held_out if document.is_held_out else train).add(document)
             tables = train.finish()
             if source.edition == 1:
                 tables[FILES] = tables[FILES].drop_columns(["digest", "place"])
-            if held_out.has_documents:
+            if held_out.documents:
                 tables |= _held_out_tables(held_out.finish(), held_out_ids)
         except BadRecordAt as error:
             raise source.dataset().refusal(job.unit, error.position, str(error)) from None
@@ -165,45 +206,35 @@ def _load_classifier(folder: MixtureFolder, source: str, checksum: Checksum) -> 
     return Classifier.from_bytes(folder.store.read_checked(folder.classifier_key(source), checksum))
 
 
-def within_token_limit(source: Source, document: Document, encoder: "Encoder", filters: Filters) -> Iterator[Document]:
-    """Yields the document with the files that fit its limit of tokens, if any do."""
-    limit = source.block.filters.max_repository_tokens
-    if document.is_held_out and document.is_repository:
-        limit = min(limit or REPOSITORY_TOKENS, REPOSITORY_TOKENS)
-    if not limit:
-        yield document
-    elif within := with_files(replace(document, files=encoder.files_within(document, limit, filters))):
-        yield within
-    else:
-        filters.drop("", "empty document")
-
-
 class Encoder:
-    """Encodes documents in batches, and passes the ids to `sink`. A batch may end inside a repository of any size.
+    """Encodes documents in batches, and passes the ids to `sink`. A batch may end inside a repository of any size."""
 
-    If it `signs`, it also takes each file's MinHash signature.
-    """
-
-    def __init__(
-        self, vocabulary: Vocabulary, source: Source, sink: Callable[[Ids], None], signs: bool = False
-    ) -> None:
-        self._signatures = bytearray() if signs else None
-        self._vocabulary, self._source, self._sink = vocabulary, source, sink
+    def __init__(self, vocabulary: Vocabulary, source: Source, filters: Filters, sink: Callable[[Ids], None]) -> None:
+        self._vocabulary, self._source, self._filters, self._sink = vocabulary, source, filters, sink
+        self._signatures = bytearray() if source.block.filters.near_duplicates else None
         self._special = vocabulary.special_tokens
         self._special_ids: list[int] = []  # one for every segment
         self._lengths: list[Indexes] = []  # of the segments that are encoded
         self._batch: list[str] = []  # the texts of the other segments
         self._batch_chars = 0
         # The tables' rows. Each ends with its first segment and the one after its last.
-        self._documents: list[tuple[str, int, int, int, int]] = []
+        self.documents: list[tuple[str, int, int, int, int]] = []
         self._files: list[tuple[str, str, str, int, int, int, int]] = []
         self._position = 0
 
-    @property
-    def has_documents(self) -> bool:
-        return bool(self._documents)
+    def add(self, document: Document, chances: Mapping[str, float] | None = None) -> None:
+        """Adds the files that fit the document's limit of tokens. Those of a sample had these `chances`, by path."""
+        limit = self._source.block.filters.max_repository_tokens
+        if document.is_held_out and document.is_repository:
+            limit = min(limit or REPOSITORY_TOKENS, REPOSITORY_TOKENS)
+        if not limit:
+            self._add_whole(document)
+        elif within := with_files(replace(document, files=self._files_within(document, limit, chances or {}))):
+            self._add_whole(within)
+        else:
+            self._filters.drop("", "empty document")
 
-    def add(self, document: Document) -> None:
+    def _add_whole(self, document: Document) -> None:
         first, digest = len(self._special_ids), xxhash.xxh3_64()
         self._position = document.position
         if document.is_repository:
@@ -214,7 +245,7 @@ class Encoder:
             digest.update(content.encode())
             self._append(*self._segments(document, file))
             labels = str(file.fields.get("language") or ""), str(file.fields.get("license_type") or "")
-            marks = digest_of(content), place_of(document.name, file.path)
+            marks = digest_of(content), path_hash(document.name, file.path)
             self._files.append((file.path, *labels, *marks, first_of_file, len(self._special_ids)))
             if self._signatures is not None:
                 self._signatures += signature(content)
@@ -223,7 +254,7 @@ class Encoder:
                 self._flush()
         self._append([self._special.end_of_text], [""])
         stop = len(self._special_ids)
-        self._documents.append((document.name, document.position, digest.intdigest() >> 1, first, stop))
+        self.documents.append((document.name, document.position, digest.intdigest() >> 1, first, stop))
 
     def finish(self) -> dict[str, pa.Table]:
         """Encodes the last batch, and returns the tables of documents, files, FIM spans and any signatures."""
@@ -231,7 +262,7 @@ class Encoder:
         bounds = bounds_of(np.concatenate(self._lengths))
         prefixes = np.flatnonzero(np.array(self._special_ids) == self._special.fim_prefix).tolist()
         tables = {
-            DOCUMENTS: _table(self._documents, bounds, name=str, position=int, digest=int),
+            DOCUMENTS: _table(self.documents, bounds, name=str, position=int, digest=int),
             FILES: _table(self._files, bounds, path=str, language=str, license=str, digest=int, place=int),
             SPANS: _table([(prefix - 1, prefix + 3) for prefix in prefixes], bounds),  # a span is four segments
         }
@@ -241,19 +272,17 @@ class Encoder:
             tables[SIGNATURES] = pa.table([signatures], ["signature"])
         return tables
 
-    def files_within(self, document: Document, limit: int, filters: Filters) -> Iterator[File]:
+    def _files_within(self, document: Document, limit: float, chances: Mapping[str, float]) -> Iterator[File]:
         """Yields the files that keep a repository within `limit` tokens. Counting encodes them an extra time."""
         left = limit - 2 - self._count([document.name], document.position)  # 2 for <|repo_name|> and <|endoftext|>
         for file in document.files:
-            if (tokens := self.tokens_of(document, file)) <= left:
+            special_ids, texts = self._segments(document, file)
+            tokens = (len(special_ids) + self._count(texts, document.position)) / chances.get(file.path, 1)
+            if tokens <= left:
                 left -= tokens
                 yield file
             else:
-                filters.drop(file.path, "repository tokens")
-
-    def tokens_of(self, document: Document, file: File) -> int:
-        special_ids, texts = self._segments(document, file)
-        return len(special_ids) + self._count(texts, document.position)
+                self._filters.drop(file.path, "repository tokens")
 
     def _segments(self, document: Document, file: File) -> tuple[list[int], list[str]]:
         """Lays a file out as special tokens and the text after each. FIM depends only on the seed and the file."""
@@ -286,7 +315,7 @@ class Encoder:
             encoded = self._vocabulary.encode(self._batch, opening=opening)
         except ValueError:  # encode the texts one by one, to name the record at fault
             for segment, text in enumerate(self._batch, first):
-                positions = (position for _, position, _, _, stop in self._documents if segment < stop)
+                positions = (position for _, position, _, _, stop in self.documents if segment < stop)
                 self._count([text], next(positions, self._position))
             raise
         self._sink(np.insert(encoded.values, encoded.bounds[:-1][present], special_ids[present]))

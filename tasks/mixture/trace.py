@@ -20,9 +20,9 @@ from tokenloom.storage.mixtures import MixtureFolder, Plan, Unit
 from tokenloom.storage.pieces import DOCUMENTS, DROPPED, FILES, HELD_OUT, Piece, read_piece, read_piece_table
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.mixture.duplicates import DUPLICATE, NEAR_DUPLICATE
-from tokenloom.tasks.mixture.plan import place_shard, rows_of_windows, windows_at
-from tokenloom.tasks.mixture.shards import piece_ranges
-from tokenloom.tasks.mixture.survey import READ_BEFORE, locate, piece_tables
+from tokenloom.tasks.mixture.manifest import READ_BEFORE
+from tokenloom.tasks.mixture.plan import locate, place_shard, rows_of_windows, windows_at
+from tokenloom.tasks.mixture.shards import piece_ranges, piece_tables
 
 Fate = Literal[
     "trained", "held out", "filtered", "duplicate", "near-duplicate", "past the quota", "read by an earlier run"

@@ -24,10 +24,9 @@ from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
 from tokenloom.tasks.mixture.filters import Filters
 from tokenloom.tasks.mixture.fitting import classifier_of, make_tokenizer, stored_fitted
-from tokenloom.tasks.mixture.listing import list_sources, units_of
 from tokenloom.tasks.mixture.plan import row_sources
-from tokenloom.tasks.mixture.sources import Source, sources_of
-from tokenloom.tasks.mixture.tokenize import Encoder, within_token_limit
+from tokenloom.tasks.mixture.sources import Source, list_sources, sources_of, units_of
+from tokenloom.tasks.mixture.tokenize import Encoder
 from tokenloom.tasks.model.sources import read_model_config
 from tokenloom.tasks.rl.problems import EncodedProblem, load_problems
 from tokenloom.tasks.rl.screening import screening_of
@@ -127,9 +126,8 @@ def _windows(
     found = [np.array([vocabulary.special_tokens.end_of_text], np.int32)]
     for unit in units:
         for document in source.undrawn(unit, filters):
-            encoder = Encoder(vocabulary, source, found.append)
-            for each in within_token_limit(source, document, encoder, filters):
-                encoder.add(each)
+            encoder = Encoder(vocabulary, source, filters, found.append)
+            encoder.add(document)
             encoder.finish()
             stream = np.concatenate(found)
             while len(stream) > seq_len:

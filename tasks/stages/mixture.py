@@ -32,13 +32,11 @@ from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.folders import folder_that_reads
-from tokenloom.tasks.mixture.ancestors import inherited_tokenizer
 from tokenloom.tasks.mixture.audit import Audit, audit
-from tokenloom.tasks.mixture.classifier import examples_reader, read_examples
 from tokenloom.tasks.mixture.clean import PIECES_LOCK
-from tokenloom.tasks.mixture.fitting import FITTED, keep_fitted
-from tokenloom.tasks.mixture.listing import changed_sources, relocated
-from tokenloom.tasks.mixture.sources import Source
+from tokenloom.tasks.mixture.filters import examples_reader, read_examples
+from tokenloom.tasks.mixture.fitting import FITTED, inherited_tokenizer, keep_fitted
+from tokenloom.tasks.mixture.sources import Source, changed_sources, relocated
 from tokenloom.tasks.mixture.streams import TooLittleData
 from tokenloom.tasks.mixture.tokenizer import load_tokenizer
 from tokenloom.tasks.stages.base import Stage, StageInput, StageStatus

@@ -14,7 +14,7 @@ import tokenloom
 from tokenloom import RecipeError, load_recipe
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import run_folder
-from tokenloom.tasks.mixture.listing import relocated
+from tokenloom.tasks.mixture.sources import relocated
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.mixture import MixtureStage
 from tokenloom.tasks.stages.resolve import resolve

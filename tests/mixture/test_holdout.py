@@ -12,9 +12,10 @@ from undo import Reader, undo_repository
 
 from tokenloom.errors import DataError, RecipeError
 from tokenloom.tasks.export.megatron import export_megatron
-from tokenloom.tasks.mixture import splits
+from tokenloom.tasks.mixture import holdout
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
-from tokenloom.tasks.mixture.holdout import FILE, Pool, draws_of, held_out_digests, place_of
+from tokenloom.tasks.mixture.holdout import FILE, Pool, held_out_digests
+from tokenloom.tasks.mixture.sources import draws_of, path_hash
 from tokenloom.tasks.mixture.trace import Tracer
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -55,9 +56,9 @@ def test_something_is_held_out_and_never_most(sizes_and_copies, share, seed):
     rows = [(number, size) for number, (size, copies) in enumerate(sizes_and_copies) for _ in range(copies)]
     files = np.zeros(len(rows), FILE)
     files["digest"], files["tokens"] = np.array(rows).T
-    files["own_draw"] = files["draw"] = draws_of(np.array([place_of(str(at)) for at in range(len(rows))]), seed)
+    files["own_draw"] = files["draw"] = draws_of(np.array([path_hash(str(at)) for at in range(len(rows))]), seed)
     sources = [files[files["digest"] < 3], files]  # what the second holds out, the first loses too
-    held_out = held_out_digests([[Pool.of(each, share, each["is_barred"], 99)] for each in sources], [share] * 2)
+    held_out = held_out_digests([[Pool.of(each, share)] for each in sources], [share] * 2)
     for each in sources:
         assert 0 < each["tokens"][np.isin(each["digest"], held_out)].sum() <= each["tokens"].sum() / 2
 
@@ -75,7 +76,7 @@ def test_few_repositories_give_about_the_asked_share_and_audit_names_it(tmp_path
 
 @pytest.mark.parametrize(("limit", "are_whole"), [(2**20, True), (100, False)])
 def test_among_many_a_repository_is_held_out_whole_unless_it_is_large(tmp_path, monkeypatch, limit, are_whole):
-    monkeypatch.setattr(splits, "REPOSITORY_TOKENS", limit)
+    monkeypatch.setattr(holdout, "REPOSITORY_TOKENS", limit)
     write_repositories(tmp_path / "own.parquet", repos(60, 3))
     found = sides(recipe_of(tmp_path, "mixture.unit_bytes=1M", files=f"{tmp_path}/own.parquet"))
     trained, held_out = ({name.partition("/")[0] for name in side} for side in found)

@@ -10,8 +10,9 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.mixture import FiltersBlock, MixtureBlock, SelectBlock, SourceBlock, TrainTokenizerBlock
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
-from tokenloom.tasks.mixture.keys import piece_key, tokenizer_key
+from tokenloom.tasks.mixture.fitting import tokenizer_key
 from tokenloom.tasks.mixture.sources import Source
+from tokenloom.tasks.mixture.tokenize import piece_key
 
 # Each recipe key is hashed by its value, or is listed here, or fails the first test.
 HASHED_OTHERWISE = {

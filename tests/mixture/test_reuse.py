@@ -119,5 +119,5 @@ def test_bad_data_never_costs_a_folder_its_shards(tmp_path):
     folder = build_mixture(recipe := project(tmp_path))
     folder.store.delete(folder.plan_key)
     with pytest.raises(DataError), stage_of(recipe, "mixture").attempt():
-        raise DataError
+        raise DataError("A record is bad.")
     assert folder.built_shards() == {0, 1, 2, 3}

@@ -9,9 +9,8 @@ from checkouts import AWS_KEY, code
 from tokenloom.tasks.data.ngrams import hash_ngrams, words_of
 from tokenloom.tasks.data.secrets import find_secret, masked
 from tokenloom.tasks.data.texts import File
-from tokenloom.tasks.mixture import minhash
-from tokenloom.tasks.mixture.classifier import Classifier
-from tokenloom.tasks.mixture.quality import quality_fault
+from tokenloom.tasks.mixture import duplicates
+from tokenloom.tasks.mixture.filters import Classifier, quality_fault
 
 RANDOM = "Zq8" * 12
 
@@ -90,7 +89,7 @@ def test_each_rule_of_quality(content, language, fault):
 
 
 def signatures(texts):
-    return np.frombuffer(b"".join(map(minhash.signature, texts)), np.uint8).reshape(len(texts), 128)
+    return np.frombuffer(b"".join(map(duplicates.signature, texts)), np.uint8).reshape(len(texts), 128)
 
 
 def edited(text, share, seed):
@@ -105,27 +104,27 @@ def jaccard(*texts):
 
 def test_stored_hashes_never_change():
     assert hash_ngrams(words_of("One, two; THREE four"), 3).tolist() == [9550975897370763820, 14444463116162174524]
-    assert minhash.signature(code(0))[:8].hex() == "5f1dab853852e1d4"
+    assert duplicates.signature(code(0))[:8].hex() == "5f1dab853852e1d4"
 
 
 @pytest.mark.parametrize("threshold", [0.5, 0.7, 0.8, 0.9])
 def test_the_index_goes_by_jaccard_similarity_however_texts_are_batched(threshold, monkeypatch):
-    monkeypatch.setattr(minhash, "_TIER_ENTRIES", 2000)
+    monkeypatch.setattr(duplicates, "_TIER_ENTRIES", 2000)
     originals = [code(seed, 20) for seed in range(300)]
     copies = [edited(text, seed / 2000, seed) for seed, text in enumerate(originals)]
     alike, found = np.array(list(map(jaccard, originals, copies))), signatures(originals + copies)
-    likes = minhash.NearDuplicates(threshold, 600).add(found)
+    likes = duplicates.NearDuplicates(threshold, 600).add(found)
     assert (likes[:300] == -1).all()
     near, far = alike > threshold + 0.09, alike < threshold - 0.12
     assert near.sum() >= 5 and (likes[300:][near] == np.flatnonzero(near)).mean() >= 0.97
     assert far.sum() >= 5 and (likes[300:][far] == -1).all()
-    index = minhash.NearDuplicates(threshold, 600)
+    index = duplicates.NearDuplicates(threshold, 600)
     assert np.concatenate([index.add(part) for part in np.array_split(found, 700)]).tolist() == likes.tolist()
 
 
 def test_texts_of_few_words_are_like_only_their_equals():
     texts = [*(f"x = {number}" for number in range(2000)), "{}", "[]", "", "X=7", "{}"]
-    assert minhash.NearDuplicates(0.8, 3000).add(signatures(texts)).tolist() == [-1] * 2003 + [7, 2000]
+    assert duplicates.NearDuplicates(0.8, 3000).add(signatures(texts)).tolist() == [-1] * 2003 + [7, 2000]
 
 
 def test_the_classifier_keeps_its_share_and_what_is_most_like_the_examples():

@@ -14,7 +14,7 @@ from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.data import parquet
 from tokenloom.tasks.mixture import audit, duplicates
-from tokenloom.tasks.mixture.classifier import Classifier
+from tokenloom.tasks.mixture.filters import Classifier
 from tokenloom.tasks.mixture.trace import DroppedFile, Tracer
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.mixture import MixtureStage
@@ -281,6 +281,25 @@ def test_an_audit_estimates_what_a_build_finds_within_its_margin_and_stores_noth
     assert found.languages == pytest.approx(true.languages, rel=0 if is_exact else 0.25)
     assert found.skipped["language rate"] == pytest.approx(true.skipped["language rate"], rel=0 if is_exact else 0.25)
     assert not [each for each in found.profile.warnings if "too small" in each], "`all` cannot be too much"
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+@pytest.mark.parametrize(("files", "share"), [(100, 0.2), (900, 0.69)])
+def test_an_audit_gives_a_repositorys_share_of_the_source_and_not_of_its_quota(
+    tmp_path, monkeypatch, files, share, is_sampled
+):
+    records = [
+        repository(f"r{n}", {f"{n}-{m}.py": code(f"{n} {m}", 2) for m in range(count)})
+        for n, count in enumerate([files, 100, 100, 100, 100])
+    ]
+    recipe = recipe_of(tmp_path, records, "mixture.total_tokens=2000", "mixture.tokenizer.train.sample_chars=50K")
+    if is_sampled:
+        monkeypatch.setattr(audit, "TEXT_BYTES", 2.5 * (tmp_path / "data.parquet").stat().st_size)
+    (found,) = MixtureStage(recipe).audit().sources
+    profile = found.profile
+    assert (profile.margin > 0) == is_sampled
+    assert profile.repositories["r0"] / profile.available == pytest.approx(share, abs=0.15 if is_sampled else 0.03)
+    assert ("One repository, r0" in str(profile.warnings)) == (share > 0.5)
 
 
 def test_audit_prints_sizes_examples_and_warnings(tmp_path):

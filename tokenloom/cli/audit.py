@@ -40,7 +40,7 @@ def audit(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fal
 
 def _lines(source: "SourceAudit") -> Iterator[str]:
     from tokenloom.tasks.mixture.duplicates import DUPLICATE, NEAR_DUPLICATE
-    from tokenloom.tasks.mixture.profile import example_text, size_sentence
+    from tokenloom.tasks.mixture.manifest import example_text, size_sentence
 
     profile = source.profile
     download = f"About {size_text(profile.needed_bytes)} to download." if source.is_remote else "Nothing to download."
