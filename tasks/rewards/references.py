@@ -25,7 +25,7 @@ def measure_reference(rewards: Rewards, problem: Problem) -> Allowance:
     program, least = program_of(problem, problem.reference, chat=True), Allowance()
     # The limit is on address space, of which no process reports its peak. So a reference is tried with more and more.
     for memory_mb in _MEMORY_STEPS:
-        verdict = rewards.run(problem, program, Allowance(_MOST_SECONDS, memory_mb))
+        verdict = rewards.run_tests(problem, program, Allowance(_MOST_SECONDS, memory_mb))
         if verdict.passed:
             return Allowance(max(least.cpu_seconds, math.ceil(_TIMES_SLOWER * verdict.cpu_seconds)), 2 * memory_mb)
         if verdict.reason in _WHATEVER_THE_MEMORY:
@@ -60,4 +60,5 @@ def passing_stub(rewards: Rewards, problem: Problem) -> str | None:
         # True and False equal 1 and 0, and a test that expects one of those numbers is sound.
         values = ["None", "'stub'", *(each for each in ("True", "False") if each.lower() in suite.tests.lower())]
         stubs = {f"`return {each}`": f"{' = '.join(suite.names)} = lambda *_, **__: {each}" for each in values}
-    return next((name for name, stub in stubs.items() if rewards.run(problem, stub, problem.allowance).passed), None)
+    passing = (name for name, stub in stubs.items() if rewards.run_tests(problem, stub, problem.allowance).passed)
+    return next(passing, None)

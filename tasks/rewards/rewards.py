@@ -79,8 +79,8 @@ class Rewards(ExitStack):
                 bar.advance()
         return found
 
-    def run(self, problem: Problem, program: str, allowance: Allowance) -> Verdict:
-        """Runs the tests. A limit that the problem's set or the sandbox names replaces the allowance's."""
+    def run_tests(self, problem: Problem, program: str, allowance: Allowance) -> Verdict:
+        """Runs a program in the sandbox. A limit that the problem's set or the sandbox names replaces the allowance's."""
         assert isinstance(problem.tests, Suite | Pairs)
         sandbox, by_share = self.sandbox, self._block.tests == "share"
         limits = Limits(sandbox.cpu_seconds or allowance.cpu_seconds, sandbox.memory_mb or allowance.memory_mb)
@@ -105,7 +105,7 @@ class Rewards(ExitStack):
             if number is None:
                 return Reward(0.0, "no answer")
             return Reward(1.0, PASSED) if number == problem.tests else Reward(0.0, WRONG)
-        verdict = self.run(problem, program_of(problem, text, self._chat), problem.allowance)
+        verdict = self.run_tests(problem, program_of(problem, text, self._chat), problem.allowance)
         return Reward(verdict.share, verdict.reason)
 
     def _by_function(self, problem: Problem, text: str) -> Reward:
