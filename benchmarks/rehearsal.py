@@ -33,7 +33,7 @@ from support import cli, exact_digest, read_rows, stream_of, wait_for
 
 from tokenloom import load_recipe
 from tokenloom.configs.schema import Recipe
-from tokenloom.flows.runtime.server import set_prefect_defaults
+from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder

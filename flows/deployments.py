@@ -17,7 +17,6 @@ import httpx
 from prefect import Flow, get_client
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import LogFilter
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.deployments.runner import DeploymentApplyError, RunnerDeployment
 from prefect.exceptions import ObjectLimitReached, ObjectNotFound, ObjectUnsupported
 from prefect.runner import Runner
@@ -26,7 +25,7 @@ from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from tokenloom.configs.blocks import Block
-from tokenloom.configs.schema import STAGES, Recipe, blocks_of, dated
+from tokenloom.configs.schema import Recipe, blocks_of, dated
 from tokenloom.configs.settings import as_data
 from tokenloom.errors import ChangedError, RecipeError, TokenloomError
 from tokenloom.flows.mixture import repair
@@ -38,12 +37,12 @@ from tokenloom.flows.runtime.automations import (
     resume_crashes,
     watch_heartbeats,
 )
-from tokenloom.flows.runtime.containers import Jobs, Placement
+from tokenloom.flows.runtime.containers import Jobs, JobSpec
+from tokenloom.flows.runtime.deployed import wait_for_end
 from tokenloom.flows.runtime.entry import HEARTBEAT_SECONDS
-from tokenloom.flows.runtime.forms import ORDER_VARIABLE, ZONE_VARIABLE, as_text, with_text_fields
+from tokenloom.flows.runtime.forms import ORDER_VARIABLE, ZONE_VARIABLE, as_text, shape_form
 from tokenloom.flows.runtime.internals import parameter_schema_of
-from tokenloom.flows.runtime.pools import wait_for_end
-from tokenloom.flows.runtime.server import long_lived_api, named_api
+from tokenloom.flows.runtime.server import long_lived_api, named_api, named_url
 from tokenloom.flows.runtime.summary import SUMMARY_OF
 from tokenloom.flows.stages import flow_of
 from tokenloom.redaction import redacted
@@ -75,7 +74,7 @@ class Timing:
             ) from None
 
     def environment(self, recipe: Recipe) -> dict[str, str]:
-        """The variables of the process that runs a flow."""
+        """Returns the variables of the process that runs a flow."""
         return {
             ZONE_VARIABLE: self.timezone,
             ORDER_VARIABLE: " ".join(key for key, _ in blocks_of(Block, recipe)),
@@ -87,7 +86,7 @@ class Timing:
 
 @contextmanager
 def _explaining_refusals() -> Iterator[None]:
-    """Prefect Cloud limits the deployments, pools and automations of each of its plans."""
+    """Explains what the server refuses. Prefect Cloud limits the deployments, pools and automations of a plan."""
     try:
         yield
     except (ObjectLimitReached, ObjectUnsupported, DeploymentApplyError, httpx.HTTPStatusError) as error:
@@ -126,7 +125,7 @@ def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None
 def deploy(recipe: Recipe, timing: Timing, notify: str | None, cpu: Jobs, gpu: Jobs) -> None:
     """Puts the recipe's deployments on work pools. Nothing of this machine is checked, since others do the work."""
     timing.schedules()
-    if not get_current_settings().api.url:
+    if not named_url():
         raise RecipeError(
             "`deploy` needs a Prefect server that the workers can reach. Set PREFECT_API_URL to it, or use "
             "`tokenloom serve` to run on this machine."
@@ -136,11 +135,11 @@ def deploy(recipe: Recipe, timing: Timing, notify: str | None, cpu: Jobs, gpu: J
         on_cpu, on_gpu = (each.prepare(client, timing.environment(recipe)) for each in (cpu, gpu))
         deployments, ids = [], list[UUID]()
         for flow, needs_gpu in _flows_of(recipe):
-            placed = on_gpu if needs_gpu else on_cpu
-            deployments.append(_deployment(flow, recipe, timing, placed))
+            jobs = on_gpu if needs_gpu else on_cpu
+            deployments.append(_deployment(flow, recipe, timing, jobs))
             ids.append(deployments[-1].apply())  # type: ignore[arg-type]
-            if placed.pull_steps:
-                client.update_deployment(ids[-1], DeploymentUpdate(pull_steps=placed.pull_steps))
+            if jobs.pull_steps:
+                client.update_deployment(ids[-1], DeploymentUpdate(pull_steps=jobs.pull_steps))
     _announce(deployments, ids, block, timing)
     for pool in dict.fromkeys((cpu.pool, gpu.pool)):
         print(f"Start a worker with: prefect worker start --pool {pool}")
@@ -153,7 +152,7 @@ def start(recipe: Recipe, deployment: str | None, restart: str | None) -> None:
     """Starts a run of the recipe on a deployment, and prints its log, which ends with its summary."""
     name = f"run/{deployment or _name_of(recipe)}"
     remedy = "Set PREFECT_API_URL to the server of `tokenloom serve` or `tokenloom deploy`."
-    if not get_current_settings().api.url:
+    if not named_url():
         raise RecipeError(f"`start` needs a Prefect server. {remedy}")
     with get_client(sync_client=True) as client:
         try:
@@ -207,39 +206,25 @@ def _flows_of(recipe: Recipe) -> list[tuple[Flow[..., Any], bool]]:
     return [(run, False), *stages, *([(repair, False)] if recipe.mixture else [])]
 
 
-def _deployment(
-    flow: Flow[..., Any], recipe: Recipe, timing: Timing, placed: Placement | None = None
-) -> RunnerDeployment:
-    """A deployment runs once at a time, and only that of `run` has the schedule."""
+def _deployment(flow: Flow[..., Any], recipe: Recipe, timing: Timing, jobs: JobSpec | None = None) -> RunnerDeployment:
+    """Returns a flow's deployment, whose runs wait for their turn. Only that of `run` has the schedule."""
     name = _name_of(recipe)
-    return _with_form(
-        recipe,
-        RunnerDeployment.from_flow(
-            flow,
-            name=name,
-            schedules=timing.schedules() if flow is run else None,
-            paused=False,
-            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE),
-            parameters={"recipe": as_text(as_data(recipe))} | ({"deployments": name} if placed and flow is run else {}),
-            tags=[TAG, name],
-            work_pool_name=placed.pool if placed else None,
-            job_variables=placed.variables if placed else None,
-            entrypoint_type=EntrypointType.MODULE_PATH,
-            enforce_parameter_schema=False,  # the flow checks more, and also takes numbers as numbers
-        ),
+    deployment = RunnerDeployment.from_flow(
+        flow,
+        name=name,
+        schedules=timing.schedules() if flow is run else None,
+        paused=False,
+        concurrency_limit=1,
+        parameters={"recipe": as_text(as_data(recipe))} | ({"deployments": name} if jobs and flow is run else {}),
+        tags=[TAG, name],
+        work_pool_name=jobs.pool if jobs else None,
+        job_variables=jobs.variables if jobs else None,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        enforce_parameter_schema=False,  # the flow checks more, and also takes numbers as numbers
     )
+    shape_form(parameter_schema_of(deployment), recipe)
+    return deployment
 
 
 def _name_of(recipe: Recipe) -> str:
     return re.sub("[{}]", "", recipe.name)
-
-
-def _with_form(recipe: Recipe, deployment: RunnerDeployment) -> RunnerDeployment:
-    """Leaves the form what a user can change: no stage that the recipe lacks, and no name of the deployments."""
-    form = parameter_schema_of(deployment)
-    form.properties.pop("deployments", None)
-    blocks = form.definitions["Recipe"]["properties"]
-    for stage in set(STAGES) - set(recipe.stages):
-        del blocks[stage]
-    form.properties, form.definitions = with_text_fields(form.properties), with_text_fields(form.definitions)
-    return deployment

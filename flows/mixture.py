@@ -47,7 +47,7 @@ def materialize(recipe: Recipe, shards: list[int] | None = None) -> None:
 
 
 @recipe_flow("mixture", ClusterTaskRunner(), label="repair")
-def repair(shards: list[int] | None = None, name: str | None = None, *, recipe: Recipe) -> None:  # the form's order
+def repair(shards: list[int] | None = None, name: str | None = None, *, recipe: Recipe) -> None:
     """Rebuild shards that are damaged or missing.
 
     Args:

@@ -6,9 +6,14 @@ from prefect import get_run_logger
 
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import NothingNew
+from tokenloom.flows.runtime.deployed import (
+    cancelling_repeats,
+    check_crashes,
+    has_restarted,
+    note_restart,
+    run_deployed,
+)
 from tokenloom.flows.runtime.entry import deployed_run, log_warning, recipe_flow, tagged
-from tokenloom.flows.runtime.forms import cancelling_repeats, check_crashes, has_restarted, note_restart
-from tokenloom.flows.runtime.pools import run_deployed
 from tokenloom.flows.runtime.summary import publish_summary, run_artifacts
 from tokenloom.flows.stages import flow_of
 from tokenloom.tasks.common.tasks import message_of
@@ -26,7 +31,7 @@ def run(recipe: Recipe, deployments: str | None = None, restart: str | None = No
     """Every stage of the recipe, in order. Finished ones are skipped, and unfinished ones resume.
 
     Args:
-        recipe: The run's settings. If you change any, also give the run a `name` of its own.
+        recipe: The run's settings, which are checked when it starts. If you change any, also give it another `name`.
         deployments: The name of the deployments that run the stages. Without one they run in this process.
         restart: A stage, such as sft, to set aside first, with those that build on it. A retry does not repeat that.
     """

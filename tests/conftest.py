@@ -9,7 +9,7 @@ import fsspec
 import pytest
 from hypothesis import settings
 
-from tokenloom.flows.runtime.server import set_prefect_defaults
+from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.resources import collect_rarely
 

@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenloom import load_recipe
+from tokenloom.flows.runtime.startup import server_process
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.tasks.common.workers import WorkerGroup
 from tokenloom.tasks.mixture.filters import examples_reader
 from tokenloom.tasks.mixture.fitting import adopt_fitted, freeze_classifier, freeze_tokenizer
 from tokenloom.tasks.mixture.manifest import survey_source, write_manifest
@@ -292,8 +292,8 @@ def prefect_server(home, whole=False):
     require_server_mark()
     with mock.patch.dict(os.environ, PREFECT_HOME=str(home)):
         os.environ.pop("PREFECT_API_URL", None)
-        server = WorkerGroup("Prefect server", "tokenloom.flows.runtime.embedded").__enter__()
+        server = server_process().__enter__()
     try:
-        yield Api(server.call("start_with_ui", 0) if whole else server.call("start_unless_named"))
+        yield Api(server.call("start", 0 if whole else None))
     finally:
         server.__exit__()

@@ -35,7 +35,7 @@ _IMAGE_CHECK = (
 
 
 @dataclass(frozen=True)
-class Placement:
+class JobSpec:
     """Where a deployment's runs go, and what Prefect does there before it loads the flow."""
 
     pool: str
@@ -54,7 +54,7 @@ class Jobs:
     secret: str | None = None
     variables: Sequence[str] = ()
 
-    def prepare(self, client: SyncPrefectClient, environment: dict[str, str]) -> Placement:
+    def prepare(self, client: SyncPrefectClient, environment: dict[str, str]) -> JobSpec:
         """Makes the pool ready for these jobs. A pool that is absent becomes one of processes."""
         found: dict[str, Any] = {"env": dict(environment)}
         for text in self.variables:
@@ -82,7 +82,7 @@ class Jobs:
         if template != pool.base_job_template:
             client.update_work_pool(pool.name, WorkPoolUpdate(base_job_template=template))
         defaults = {key: each.get("default") for key, each in known.items()}
-        return Placement(self.pool, found, self._image_check(defaults | found) if pool.type in _CONTAINER_POOLS else [])
+        return JobSpec(self.pool, found, self._image_check(defaults | found) if pool.type in _CONTAINER_POOLS else [])
 
     def _image_check(self, variables: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns a step that ends a run with the cause and the remedy, in place of the traceback of an import."""

@@ -1,34 +1,28 @@
-"""Runs the mixture's Prefect tasks on Dask: on local processes, on Slurm jobs, or on the recipe's own cluster.
+"""Runs the mixture's Prefect tasks on a Dask cluster, which `clusters.py` provides.
 
-`ClusterTaskRunner` connects and submits, `Dispatcher` sees each task through the loss of workers, and `dask_worker.py`
-holds what a worker runs. A user's own cluster is checked before it gets any work.
+`ClusterTaskRunner` submits them, `Dispatcher` sees each through the loss of workers, and `dask_worker.py` holds what a
+worker runs.
 
 prefect-dask's `DaskTaskRunner` is not used, because it pickles the whole flow and rebuilds its context and API client
 for every task. That measured about half a second more CPU time a task, and the 30B mixture has some 1,800 tasks of
 a few seconds each. This runner pickles the context once, and each worker rebuilds it once.
 """
 
-import importlib.metadata
 import itertools
-import logging
-import os
 import sys
 import threading
 import time
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import CancelledError, Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 from uuid import uuid4
 
-import dask.config
 import distributed
-from distributed import Client, LocalCluster
+from distributed import Client
 from distributed.protocol.pickle import dumps
-from distributed.versions import VersionMismatchWarning
 from prefect import Task
 from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
@@ -37,42 +31,18 @@ from prefect.runtime import flow_run
 from prefect.task_runners import TaskRunner
 
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.errors import NotRun, RecipeError, TokenloomError
-from tokenloom.flows.runtime.dask_worker import VERSION, find_obstacle, pickle_flow_context, run_task, send_backlog
-from tokenloom.flows.runtime.forkserver import ONE_THREAD, START_METHOD, environment, start_forkserver
+from tokenloom.errors import NotRun, TokenloomError
+from tokenloom.flows.runtime.clusters import cluster_client
+from tokenloom.flows.runtime.dask_worker import VERSION, pickle_flow_context, run_task, send_backlog
 from tokenloom.flows.runtime.outages import server_health
-from tokenloom.flows.runtime.slurm import slurm_client
 from tokenloom.flows.runtime.states import Recorded
 from tokenloom.storage.retry import StoreError, default_patience
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.resources import cores
-from tokenloom.tasks.common.workers import KEEP_FREED_MEMORY
 
-CONNECT_SECONDS = 5
-JOIN_SECONDS = 10
 _STORE_FAILURES_IN_A_ROW = 3
 _WATCH_SECONDS = 1.0
-_PACKAGES = ("tokenloom", "prefect", "distributed")
-# Dask sets these in this process whenever it starts a worker, and would leave them. The last is its own default.
-_WORKER_VARIABLES = ONE_THREAD | KEEP_FREED_MEMORY | {"PYTHONHASHSEED": "6640"}
-_OWN_CLUSTER: dict[str, Any] = {
-    # 15 s after a worker's death, Dask would close its nanny for good if the replacement had also just died.
-    "distributed.deploy.lost-worker-timeout": "365d",
-    # Dask always opens an HTTP port, which TLS does not guard. It gets nothing to serve.
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-}
-_LOCAL_SETTINGS = _OWN_CLUSTER | {
-    # Nobody reads Dask's measurements of itself here, and they take CPU from the workers.
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "500ms",
-    "distributed.admin.system-monitor.interval": "10s",
-    "distributed.worker.multiprocessing-method": START_METHOD,
-    "distributed.nanny.pre-spawn-environ": _WORKER_VARIABLES,
-    "logging.distributed": "critical",
-}
-logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs every connection, and each error that it raises
 
 
 class _DaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
@@ -99,15 +69,8 @@ class _DaskRunner(TaskRunner[PrefectConcurrentFuture[Any]]):
     def dispatcher(self) -> "Dispatcher":
         """Connects to the recipe's cluster, or starts a local one, at the flow's first task."""
         recipe = flow_run.parameters["recipe"]
-        mixture, store = recipe.mixture, Store(recipe.store)
-        if mixture.scheduler:
-            client = self._stack.enter_context(_connect(mixture.scheduler, store))
-        elif mixture.slurm:
-            self._stack.enter_context(dask.config.set(_OWN_CLUSTER))
-            client = self._stack.enter_context(slurm_client(mixture.slurm))
-            check_access(client, store)
-        else:
-            client = self._stack.enter_context(_local_client(worker_count(mixture), store))
+        mixture = recipe.mixture
+        client = self._stack.enter_context(cluster_client(mixture, Store(recipe.store)))
         if not mixture.scheduler:
             self._stack.callback(_collect_backlog, client)
         dispatcher = Dispatcher(client, pickle_flow_context(), takes_turns=mixture.is_local)
@@ -136,28 +99,6 @@ def _collect_backlog(client: Client) -> None:
     if isinstance(sys.exception(), Exception | None) and not server_health().was_away:
         with suppress(OSError):
             client.run(send_backlog, on_error="ignore")
-
-
-@contextmanager
-def _local_client(workers: int, store: Store) -> Iterator[Client]:
-    start_forkserver()
-    with (
-        environment(_WORKER_VARIABLES),
-        dask.config.set(_LOCAL_SETTINGS),  # held to the end, for workers that are replaced
-        LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1 if store.is_folder else 2,  # the second is for the task that is uploading
-            memory_limit=0,
-            host="127.0.0.1",
-            security=True,  # a scheduler runs any code that it is sent, so only these processes get its keys
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.CRITICAL,
-            env=dict(os.environ),  # the fork server may be older than a change to it
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
 
 
 @dataclass(frozen=True)
@@ -279,67 +220,3 @@ class Dispatcher:
     @property
     def _scheduler_gone(self) -> str:
         return f"The Dask scheduler at {self._address} is gone. Start it, and run again. Finished work is kept."
-
-
-def check_scheduler(address: str) -> None:
-    """Refuses a cluster that is absent, empty or has other packages. This needs no Prefect API."""
-    _connect(address).close()
-
-
-def _connect(address: str, store: Store | None = None) -> Client:
-    """Connects to a user's cluster, and checks its packages and, given a `store`, its workers' access."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning), ExitStack() as on_error:
-            client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-            on_error.callback(client.close)
-            _check_packages(client, address)
-            if store:
-                check_access(client, store)
-            on_error.pop_all()
-            return client
-    except (OSError, RuntimeError, TypeError) as error:  # the last two for TLS that is not set up
-        raise RecipeError(
-            f"The Dask scheduler at {address} cannot be reached: {str(error).rstrip('.')}.\n"
-            "Start it with `dask scheduler`, correct mixture.scheduler, or remove that key to work on this machine."
-        ) from None
-
-
-def _check_packages(client: Client, address: str) -> None:
-    try:
-        client.wait_for_workers(1, timeout=JOIN_SECONDS)
-    except TimeoutError:
-        raise RecipeError(
-            f"The Dask scheduler at {address} has no workers.\n"
-            f"Start some with `dask worker {address} --nworkers CORES --nthreads 1`, and run again."
-        ) from None
-    for package in _PACKAGES:
-        ours = importlib.metadata.version(package)
-        found = _on_workers(client, importlib.metadata.version, package)
-        try:
-            found[f"The Dask scheduler {address}"] = client.run_on_scheduler(importlib.metadata.version, package)
-        except ImportError as error:
-            found[f"The Dask scheduler {address}"] = error
-        for who, version in found.items():
-            if version != ours:
-                has = f"has {package} {version}" if isinstance(version, str) else f"lacks the package {package}"
-                raise RecipeError(
-                    f"{who} {has}, and this command has {ours}.\n"
-                    "Install the same packages for the scheduler and every worker, and start them again."
-                )
-
-
-def check_access(client: Client, store: Store) -> None:
-    """Refuses workers that cannot reach the store or the Prefect API."""
-    with store.probe() as probe:
-        found = _on_workers(client, find_obstacle, pickle_flow_context(), store, probe)
-    for who, obstacle in found.items():
-        if isinstance(obstacle, Exception):
-            raise RecipeError(f"{who} cannot run Tokenloom: {obstacle!r}.\nInstall the same packages there as here.")
-        if obstacle:
-            raise RecipeError(f"{who} {obstacle}")
-
-
-def _on_workers(client: Client, function: Any, *args: Any) -> dict[str, Any]:
-    """Returns each worker's answer or error, but for workers that have just died."""
-    found = client.run(function, *args, on_error="return")
-    return {f"The Dask worker {at}": answer for at, answer in found.items() if not isinstance(answer, OSError)}

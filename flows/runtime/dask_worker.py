@@ -1,8 +1,7 @@
 """What runs on a Dask worker: a Prefect task in its flow's context, and the check that a worker can take part.
 
-All that the runner needs from Prefect beyond its documented API is here, so look here first after an upgrade:
-`serialize_context`, `hydrated_context` and `run_task_sync`, as Prefect's own runners use them, and the queues of
-events and logs.
+It uses `serialize_context`, `hydrated_context` and `run_task_sync` as Prefect's own runners do. They are not part of
+its documented API, so look here first after an upgrade.
 """
 
 import asyncio
@@ -17,18 +16,16 @@ from functools import lru_cache
 from typing import Any
 
 from distributed.protocol.pickle import dumps
-from distributed.versions import optional_packages
 from prefect import Flow
 from prefect.context import SettingsContext, SyncClientContext, hydrated_context, serialize_context
 from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 from prefect.task_engine import run_task_sync
 
-from tokenloom.flows.runtime.forkserver import ONE_THREAD
-from tokenloom.flows.runtime.secret import stored_secret, users_secret
-from tokenloom.flows.runtime.server import api_obstacle, bypass_proxy
+from tokenloom.flows.runtime.internals import send_unsent
+from tokenloom.flows.runtime.server import api_obstacle, bypass_proxy, stored_secret, users_secret
+from tokenloom.flows.runtime.startup import ONE_THREAD
 from tokenloom.storage.retry import StoreError
 from tokenloom.storage.store import Store, before_upload
 from tokenloom.tasks.common.tasks import flush_artifacts
@@ -39,9 +36,6 @@ _SENDING_SECONDS = 1
 _NO_VERSION_CHECK: Any = {"client.server_version_check_enabled": False}  # the flow has done it, and it needs the server
 _overdue: list[threading.Thread] = []
 _computing = threading.Lock()
-
-if "pandas" in optional_packages:  # Dask would import it in every process, only to report its version
-    optional_packages.remove("pandas")
 
 
 def pickle_flow_context() -> bytes:
@@ -115,11 +109,7 @@ def _wait_for_events() -> None:
 
 async def send_backlog() -> None:
     """Sends the events, logs and artifacts that this worker still holds."""
-    await asyncio.gather(
-        asyncio.to_thread(EventsWorker.drain_all, timeout=10),
-        asyncio.to_thread(APILogWorker.drain_all, timeout=10),
-        asyncio.to_thread(flush_artifacts),
-    )
+    await asyncio.gather(asyncio.to_thread(send_unsent), asyncio.to_thread(flush_artifacts))
 
 
 async def find_obstacle(flow_context: bytes, store: Store, probe: str) -> str | None:
@@ -134,7 +124,7 @@ def _store_obstacle(store: Store, probe: str) -> str | None:
             return None
         cause = "it finds other contents there"
     except StoreError as error:
-        cause = str(error).partition("\n")[0].partition(" cannot be read: ")[2].rstrip(".")
+        cause = str(error).partition("\n")[0].rstrip(".")
     remedy = (
         "Mount that folder at the same path on every worker, or set `store` to an s3:// URL."
         if store.is_folder

@@ -1,7 +1,4 @@
-"""What every flow does around its work: its name and tags, its checks, its progress bars, and how it ends.
-
-`recipe_flow` makes the flows.
-"""
+"""What every flow does around its work: its name and tags, its checks, its progress bars, and how it ends."""
 
 import functools
 import inspect
@@ -46,7 +43,6 @@ from tokenloom.tasks.train.slurm import placed_by_slurm
 
 HEARTBEAT_SECONDS = 30
 
-_HURRIED_SECONDS = 3
 _LEASE_WAIT_SECONDS = 600  # for an earlier try to be stopped, and for its lease to run out
 
 
@@ -93,10 +89,6 @@ def recipe_flow(
                 if not reachable:
                     raise known from None
                 return Failed(message=message, data=known)  # so that the UI shows the message, not a traceback
-            except BaseException:
-                if not server_health().was_away:
-                    flush_artifacts(_HURRIED_SECONDS)
-                raise
             _can_report()
             return None
 
@@ -134,7 +126,7 @@ def tags_of(recipe: Recipe) -> list[str]:
 
 @contextmanager
 def tagged(recipe: Recipe) -> Iterator[None]:
-    """Give the flows that start within the block their tags, and the heartbeats that a run so tagged must send."""
+    """Gives the flows that start within the block their tags, and the heartbeats that a run so tagged must send."""
     deployed = [DEPLOYED_TAG] if deployed_run() else []
     heartbeats: Any = {"flows.heartbeat_frequency": HEARTBEAT_SECONDS}
     with tags(*tags_of(recipe), *deployed), temporary_settings(heartbeats):
@@ -142,12 +134,12 @@ def tagged(recipe: Recipe) -> Iterator[None]:
 
 
 def _untagged(recipe: Recipe) -> TagsContext:
-    """Keep the flow's tags from its tasks. A task with tags cannot start until the server has checked their limits."""
+    """Keeps the flow's tags from its tasks, which could not start until the server had checked the tags' limits."""
     return TagsContext(current_tags=TagsContext.get().current_tags - {*tags_of(recipe), DEPLOYED_TAG})
 
 
 def _can_report() -> bool:
-    """Wait for the server before the flow ends, and send it the last artifacts. Return whether it is there."""
+    """Waits for the server before the flow ends, and sends it the last artifacts. Returns whether it is there."""
     with suppress(ServerAway):
         server_health().wait()
         flush_artifacts()

@@ -1,8 +1,7 @@
 """Lets a run survive an outage of the Prefect server.
 
 Tasks need no server, since their events, logs and artifacts are sent in the background. A flow's start and end do.
-Prefect alone would repeat each of those requests in silence, even after SIGTERM, and then hold the process at its exit
-for eight seconds for each unsent event.
+Prefect alone would repeat each of those requests in silence, even after SIGTERM.
 """
 
 import math
@@ -19,7 +18,7 @@ from prefect import get_client
 from prefect.context import SyncClientContext
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
-from tokenloom.errors import ServerAway
+from tokenloom.errors import Remedy, ServerAway
 from tokenloom.flows.runtime.internals import drop_unsent
 from tokenloom.redaction import redacted
 from tokenloom.storage.retry import default_patience
@@ -29,6 +28,7 @@ from tokenloom.tasks.common.tasks import is_server_outage
 _WATCH_SECONDS = 5
 _FRESH_SECONDS = 1
 _NOTICE_SECONDS = 30
+_REMEDY = Remedy("Once it is back, run the command again.", "Once it is back, press Retry.")
 
 
 @contextmanager
@@ -57,10 +57,8 @@ def tolerate_outages() -> Iterator[None]:
         with SyncClientContext({"event_hooks": {"request": [before_request]}}):
             yield
     except httpx.TransportError as error:  # from a client that Prefect made for one request
-        raise ServerAway(
-            redacted(f"The Prefect server at {get_current_settings().api.url} went away ({error}). ")
-            + "Finished work is stored."
-        ) from None
+        cause = redacted(f"The Prefect server at {get_current_settings().api.url} went away ({error}).")
+        raise ServerAway(f"{cause} Finished work is stored.", _REMEDY) from None
     finally:
         ended.set()
         if health.was_away or not health.answers():
@@ -77,7 +75,7 @@ class ServerHealth:
         with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
             self._client = get_client(sync_client=True, httpx_settings=options)
             self._without_retries = copy_context()
-        self._asked = self.last_away = -math.inf
+        self._asked = -math.inf
         self._away_since: float | None = None
         self._lock = threading.Lock()
 
@@ -92,8 +90,6 @@ class ServerHealth:
         away = error is not None and is_server_outage(error)
         with self._lock:
             self._asked = time.monotonic()
-            if away:
-                self.last_away = self._asked
             if away and not self.was_away:
                 self._away_since = self._asked
                 cause = redacted(str(error)).partition("\n")[0]
@@ -111,7 +107,8 @@ class ServerHealth:
             if (away := now - (self._away_since or now)) >= patience:
                 raise ServerAway(
                     f"{self._name} has not answered for {away:.0f} s, and its record of this run is incomplete. "
-                    "Finished work is stored."
+                    "Finished work is stored.",
+                    _REMEDY,
                 )
             if now - last_notice >= _NOTICE_SECONDS:
                 last_notice = now

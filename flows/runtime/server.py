@@ -1,113 +1,53 @@
-"""The Prefect API that a command talks to: the user's own server, or one embedded for the command's lifetime.
+"""The Prefect server that a command talks to: the user's own, or one that Tokenloom embeds (`embedded.py`).
 
-An embedded server runs in a child process, whose code is in `embedded.py`. Requests to a server on this machine
-bypass any proxy. Prefect is imported late, since that takes a second and must follow `set_prefect_defaults`.
+A server runs whatever code a request names, so an embedded one needs a secret. That is kept in Prefect's home, in a
+file that only its owner can read. While a server lives, it locks one byte of that file, chosen by its host and port. So
+a client can tell it from any other program at that port, and send those nothing.
 """
 
+import fcntl
 import ipaddress
 import os
-import signal
+import secrets
+import socket
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
+import httpx
+from prefect import get_client
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    Settings,
+    get_current_settings,
+    temporary_settings,
+)
+
 from tokenloom.errors import RecipeError
-from tokenloom.flows.runtime.secret import SECRET_FILE, stored_secret, users_secret
+from tokenloom.flows.runtime.internals import send_unsent
+from tokenloom.flows.runtime.startup import server_process
 from tokenloom.redaction import redacted
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.workers import WorkerGroup
 
 HOME_LOCK = "tokenloom.lock"
-_EMBEDDED = "tokenloom.flows.runtime.embedded"
-_DEFAULTS = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    # Prefect's log goes to the UI. The terminal gets progress bars, and errors without their tracebacks.
-    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
-    "PREFECT_INTERNAL_LOGGING_LEVEL": "CRITICAL",  # it prints every event that it could not send, whole
-    # A server records task runs one at a time by default, and falls minutes behind a mixture.
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # less is rounded to 0, and takes a whole core
-}
+SECRET_FILE = "tokenloom.secret"
 
 
-def set_prefect_defaults() -> None:
-    """Sets the variables that Prefect reads when it is first imported, here and in child processes."""
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
-    warnings.filterwarnings("ignore", "Failed to create the Prefect home")  # `writable_home` tells, if that matters
-
-
-@contextmanager
-def prefect_api(meanwhile: Callable[[], object] = lambda: None, is_away: bool = False) -> Iterator[None]:
-    """Provides an API for one command: the user's, unless that `is_away`. `meanwhile` is called while one starts."""
-    with ExitStack() as held:
-        starting = None
-        if is_away or not os.environ.get("PREFECT_API_URL"):  # finding out whether a profile names one takes a second
-            background = held.enter_context(ThreadPoolExecutor(1))
-            server = held.enter_context(WorkerGroup("embedded Prefect server", _EMBEDDED))
-            starting = background.submit(server.call, "start_unless_named", is_away)
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
-        from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
-
-        if not starting and not get_current_settings().api.url:  # the variable was set after Prefect's import
-            held.enter_context(temporary_settings({PREFECT_API_URL: os.environ["PREFECT_API_URL"]}))
-        if not (named := get_current_settings().api.url and not is_away):
-            console.print("Starting an embedded Prefect server.")
-        meanwhile()
-        if named:
-            if starting:
-                held.close()
-            held.enter_context(named_api())
-        else:
-            assert starting
-            held.enter_context(_logged_in(starting.result()))
-            held.callback(EventsWorker.drain_all, timeout=10)
-            held.callback(APILogWorker.drain_all, timeout=10)
-        yield
-
-
-@contextmanager
-def long_lived_api(port: int) -> Iterator[None]:
-    """Provides the user's own server, or else one with a scheduler and a UI, to this process and its children."""
-    from prefect.settings import get_current_settings
-
-    with ExitStack() as held:
-        if not held.enter_context(named_api()):
-            server = held.enter_context(WorkerGroup("Prefect server", _EMBEDDED))
-            os.environ["PREFECT_API_URL"] = url = server.call("start_with_ui", port)
-            if not users_secret(settings := get_current_settings()):
-                print(f"Log in to the UI with the secret in {settings.home / SECRET_FILE}")
-            held.enter_context(_logged_in(url))
-        yield
-
-
-def show_ui(port: int) -> None:
-    """Serves the UI on the embedded server's history until Ctrl-C, or says where the UI of the user's server is."""
-    from prefect.settings import get_current_settings
-
-    if (settings := get_current_settings()).api.url:
-        print(f"Runs go to the Prefect server at {settings.api.url}. Its UI is at {settings.ui_url}.")
-        return
-    with suppress(KeyboardInterrupt), long_lived_api(port):
-        print(f"The Prefect UI is at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
-        signal.pause()
+def named_url() -> str | None:
+    """Returns the URL of the user's server, if any. A program may have set the variable after Prefect's import."""
+    return get_current_settings().api.url or os.environ.get("PREFECT_API_URL")
 
 
 @contextmanager
 def named_api() -> Iterator[str | None]:
-    """Provides the server that the environment or the user's profile names, if any, and yields its URL."""
-    from prefect.settings import get_current_settings
-
-    if not (url := get_current_settings().api.url):
+    """Has the block use the user's server, if there is one, and yields its URL."""
+    if not (url := named_url()):
         yield None
         return
     with _logged_in(url):
@@ -117,10 +57,34 @@ def named_api() -> Iterator[str | None]:
 
 
 @contextmanager
+def embedded_api(process: WorkerGroup) -> Iterator[None]:
+    """Has the block use a server of its own, without a UI, in a `server_process`."""
+    console.print("Starting an embedded Prefect server.")
+    with process, _logged_in(process.call("start")):
+        try:
+            yield
+        finally:
+            send_unsent()
+
+
+@contextmanager
+def long_lived_api(port: int) -> Iterator[None]:
+    """Has this process and its children use the user's server, or else one with a scheduler and a UI at the port."""
+    if named_url():
+        with named_api():
+            yield
+        return
+    with server_process() as process:
+        os.environ["PREFECT_API_URL"] = url = process.call("start", port)
+        if not users_secret(settings := get_current_settings()):
+            print(f"Log in to the UI with the secret in {settings.home / SECRET_FILE}")
+        with _logged_in(url):
+            yield
+
+
+@contextmanager
 def _logged_in(url: str) -> Iterator[None]:
     """Has Prefect's clients use a server, past any proxy, and with its secret if Tokenloom started it."""
-    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
-
     numeric = url.replace("://localhost:", "://127.0.0.1:")  # another program may have that port at ::1
     with temporary_settings({PREFECT_API_URL: numeric}) as settings:
         secret = (stored := stored_secret(settings)) and (users_secret(settings) or stored)
@@ -131,15 +95,13 @@ def _logged_in(url: str) -> Iterator[None]:
 
 def api_obstacle() -> str | None:
     """Returns why the server of the current settings cannot be used, with the remedy, or None if it can."""
-    import httpx
-    from prefect import get_client
-    from prefect.settings import get_current_settings
-
     url = get_current_settings().api.url or ""
     remedy = (
         "Start it, correct PREFECT_API_URL (it ends in /api), or unset that in the environment and in your Prefect "
-        f"profile to use an embedded server.{proxy_advice(url)}"
+        "profile to use an embedded server."
     )
+    if getproxies().keys() - {"no"} and not _is_exempt(server := urlsplit(url)):
+        remedy += f" If it should not be reached through a proxy, add {server.hostname} to NO_PROXY."
     try:
         with get_client(sync_client=True) as client:
             client.request("POST", "/flows/count", json={}).raise_for_status()  # its health is open to anyone
@@ -158,8 +120,6 @@ def api_obstacle() -> str | None:
 
 def writable_home() -> Path:
     """Returns Prefect's home, in which an embedded server keeps its history. One that is read-only is refused."""
-    from prefect.settings import get_current_settings
-
     home = get_current_settings().home
     try:
         home.mkdir(parents=True, exist_ok=True)
@@ -177,14 +137,43 @@ def writable_home() -> Path:
     return home
 
 
+def claim_port(settings: Settings, port: int) -> str:
+    """Marks this process as the server at a port, and returns its secret. Call it within a locked `writable_home`."""
+    descriptor = os.open(settings.home / SECRET_FILE, os.O_RDWR)  # closing it would drop the lock
+    if not (stored := os.read(descriptor, 4096).decode().strip()):
+        os.write(descriptor, (stored := f"tokenloom:{secrets.token_hex(24)}").encode())
+    fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, _byte_of(port))
+    return users_secret(settings) or stored
+
+
+def stored_secret(settings: Settings) -> str | None:
+    """Returns the file's secret, if Tokenloom started the server that the settings name, and it still runs."""
+    with suppress(OSError, ValueError), (settings.home / SECRET_FILE).open() as file:
+        if (server := urlsplit(settings.api.url or "")).hostname == "127.0.0.1" and server.port:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, _byte_of(server.port))
+            except (BlockingIOError, PermissionError):
+                return file.read().strip()
+    return None
+
+
+def users_secret(settings: Settings) -> str | None:
+    """Returns the secret that the user has chosen in place of the file's, if any."""
+    given = settings.server.api.auth_string or settings.api.auth_string
+    return given.get_secret_value() if given else None
+
+
+def _byte_of(port: int) -> int:
+    """Returns the byte that this machine's server at the port locks. Several machines may share a home."""
+    return zlib.crc32(socket.gethostname().encode()) << 16 | port
+
+
 def bypass_proxy(url: str) -> None:
-    """Adds a loopback server to NO_PROXY, for this process and its children. Any other address keeps the proxy."""
+    """Refuses unusable proxies, and adds a loopback server to NO_PROXY, for this process and its children."""
     proxies, server = getproxies(), urlsplit(url)
     exempt = proxies.pop("no", "")
     if not proxies:
         return
-    import httpx
-
     if _is_loopback(host := server.hostname or "") and not _is_exempt(server):
         entry = f"{host}:{server.port}" if server.port and ":" not in host else host  # httpx takes IPv6 without a port
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = f"{exempt},{entry}".lstrip(",")
@@ -195,14 +184,6 @@ def bypass_proxy(url: str) -> None:
             f"The proxy settings cannot be used: {redacted(str(error)).rstrip('.')}. "
             "Correct or unset HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY, in upper and in lower case."
         ) from None
-
-
-def proxy_advice(url: str) -> str:
-    """Returns a sentence to add to the error of a server that does not answer, if it is reached through a proxy."""
-    server = urlsplit(url)
-    if not getproxies().keys() & {server.scheme, "all"} or _is_exempt(server):
-        return ""
-    return f" It is reached through a proxy. If it should not be, add {server.hostname} to NO_PROXY."
 
 
 def _is_exempt(server: SplitResult) -> bool:

@@ -179,10 +179,10 @@ def _delete_others(key: str, location: str | None, kept: UUID | None, client: Sy
                 client.delete_artifact(other.id)
 
 
-def flush_artifacts(seconds: float = _REQUEST_SECONDS) -> None:
+def flush_artifacts() -> None:
     """Waits until this process's artifacts have been sent, unless the server turns out to be away."""
     for outbox in list(_outboxes.values()):
-        outbox.flush(seconds)
+        outbox.flush()
 
 
 def is_server_outage(error: BaseException) -> bool:
@@ -206,11 +206,11 @@ class _Outbox:
             if is_idle:
                 threading.Thread(target=copy_context().run, args=[self._send_all], daemon=True).start()
 
-    def flush(self, seconds: float) -> None:
+    def flush(self) -> None:
         with self._changed:
             failures = self._failures
             self._changed.notify_all()  # a thread that pauses tries again now
-            self._changed.wait_for(lambda: not self._unsent or self._failures > failures, seconds)
+            self._changed.wait_for(lambda: not self._unsent or self._failures > failures, _REQUEST_SECONDS)
 
     def _send_all(self) -> None:
         answered = monotonic()

@@ -6,7 +6,7 @@ only a retry. The parent has one pipe to each worker, which carries these messag
     Setup ──>                the worker builds its object, once
     Call  ──>                it runs one method
           <── Value, Log     what the method returns or yields, and what it logs
-          <── Done, Failure  the end of a request
+          <── Done           the end of a request, or in its place the error
 """
 
 import logging
@@ -40,9 +40,6 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # oneDNN keeps kernels for the last 1,024 shapes. Where each pass has its own, they fragment the heap by gigabytes.
 _FEW_KERNELS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 CHILD_TUNING = KEEP_FREED_MEMORY | _BRIEF_SPIN | _HUGE_PAGES | _FEW_KERNELS
-# A Unix socket's path has at most 103 bytes on some systems, and `multiprocessing` adds 32 to its folder's.
-_SOCKET_FOLDER_BYTES = 70
-_SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _LESS_MEMORY = (
     "Set the stage's `memory_gb` below the device's, so that it takes fewer rows at once. "
     "Or stop other work on this machine, or use one with more memory."
@@ -86,10 +83,6 @@ class Log(NamedTuple):
 
 class Done(NamedTuple):
     pass
-
-
-class Failure(NamedTuple):
-    error: TokenloomError
 
 
 class _Worker(NamedTuple):
@@ -210,7 +203,7 @@ class WorkerGroup:
                             self._on_log(line)
                         case Done():
                             del busy[pipe]
-                        case Failure(error):
+                        case TokenloomError() as error:
                             raise error
         except (EOFError, ConnectionError):
             raise self._death_of(workers[rank].process) from None
@@ -300,7 +293,7 @@ def serve(parent: int, descriptor: int, name: str, target: str, sends_logs: bool
                         outbox.send(Value(value))
             outbox.send(Done())
         except Exception as error:  # were this worker to exit, the others would report that instead of its cause
-            outbox.send(Failure(_explained(name, error)))
+            outbox.send(_explained(name, error))
 
 
 class _Outbox(logging.Handler):
@@ -310,7 +303,7 @@ class _Outbox(logging.Handler):
         super().__init__()
         self._pipe, self._thread = pipe, ThreadPoolExecutor(1)
 
-    def send(self, reply: Value | Log | Done | Failure) -> None:
+    def send(self, reply: Value | Log | Done | TokenloomError) -> None:
         self._thread.submit(self._pipe.send_bytes, pickle.dumps(reply))
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -334,14 +327,3 @@ def exit_when_orphaned(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(1)
-
-
-def socket_folder() -> str:
-    """Returns a temp folder whose path is short enough for Unix sockets. The TMPDIR of a batch job often is not."""
-    for folder in (usual := tempfile.gettempdir(), *_SHORT_FOLDERS):
-        if len(os.fsencode(folder)) <= _SOCKET_FOLDER_BYTES and os.access(folder, os.W_OK | os.X_OK):
-            return folder
-    raise TokenloomError(
-        f"The path of the temp folder {usual} is too long for a socket, and none of {', '.join(_SHORT_FOLDERS)} can "
-        f"be written. Set TMPDIR to a path of at most {_SOCKET_FOLDER_BYTES} bytes, which may be a link to that folder."
-    )

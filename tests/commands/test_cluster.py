@@ -14,6 +14,7 @@ from servers import Running, dask_scheduler, dask_worker, seaweed
 from support import cli, exact_digest, project, wait_for
 
 from tokenloom.errors import RecipeError
+from tokenloom.flows.runtime import clusters, dask
 from tokenloom.storage.mixtures import mixture_folder
 
 
@@ -103,11 +104,9 @@ def test_a_scheduler_that_does_not_answer_is_refused_before_anything_is_bound(ho
 
 
 def test_a_cluster_without_workers_or_without_the_package_is_refused(home, scheduler, monkeypatch):
-    from tokenloom.flows.runtime import dask
-
-    monkeypatch.setattr(dask, "JOIN_SECONDS", 0.2)
+    monkeypatch.setattr(clusters, "JOIN_SECONDS", 0.2)
     with pytest.raises(RecipeError, match=f"has no workers.\nStart some with `dask worker {scheduler.address}"):
-        dask.check_scheduler(scheduler.address)
+        clusters.check_cluster(prepare(home, scheduler)[0].mixture)
     (packages := home / "packages").mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "tokenloom" not in entry.name:
@@ -115,19 +114,17 @@ def test_a_cluster_without_workers_or_without_the_package_is_refused(home, sched
     with dask_worker(scheduler, home / "bare", {"PYTHONPATH": str(packages)}, python=(sys.executable, "-S")):
         scheduler.client.wait_for_workers(1, timeout=120)
         with pytest.raises(RecipeError, match=r"The Dask worker tcp://\S+ lacks the package tokenloom"):
-            dask.check_scheduler(scheduler.address)
+            clusters.check_cluster(prepare(home, scheduler)[0].mixture)
 
 
 def test_a_worker_of_another_version_is_refused_also_if_it_joins_after_the_check(home, scheduler):
-    from tokenloom.flows.runtime import dask
-
     (record := home / "old/tokenloom-0.0.1.dist-info").mkdir(parents=True)
     (record / "METADATA").write_text("Name: tokenloom\nVersion: 0.0.1\n")
     path = os.pathsep.join([str(record.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     with dask_worker(scheduler, home / "worker", {"PYTHONPATH": path}):
         scheduler.client.wait_for_workers(1, timeout=120)
         with pytest.raises(RecipeError, match=r"The Dask worker tcp://\S+ has tokenloom 0\.0\.1, and this command"):
-            dask.check_scheduler(scheduler.address)
+            clusters.check_cluster(prepare(home, scheduler)[0].mixture)
         dispatcher = dask.Dispatcher(scheduler.client, b"")
         error = dispatcher.submit("late", b"").exception(120)
         dispatcher.give_up("")
@@ -138,7 +135,7 @@ def test_a_flow_follows_the_clusters_slots_and_refuses_workers_that_are_cut_off(
     from prefect import flow, task
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    from tokenloom.flows.runtime.dask import ClusterTaskRunner, check_access, worker_count
+    from tokenloom.flows.runtime.dask import ClusterTaskRunner, worker_count
     from tokenloom.storage.store import Store
 
     @flow(task_runner=ClusterTaskRunner())
@@ -159,4 +156,4 @@ def test_a_flow_follows_the_clusters_slots_and_refuses_workers_that_are_cut_off(
             temporary_settings({PREFECT_API_URL: f"http://{nowhere}/api"}),  # as loopback is from another machine
             pytest.raises(RecipeError, match=r"cannot reach the Prefect API .*\nAn embedded server.*PREFECT_API_URL"),
         ):
-            check_access(scheduler.client, Store(str(home / "store")))
+            clusters.check_access(scheduler.client, Store(str(home / "store")))

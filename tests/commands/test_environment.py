@@ -11,8 +11,8 @@ from support import cli, write_project
 
 from tokenloom import RecipeError, TokenloomError
 from tokenloom.cli import doctor
-from tokenloom.flows.runtime.server import bypass_proxy, named_api, proxy_advice
-from tokenloom.tasks.common import workers
+from tokenloom.flows.runtime import startup
+from tokenloom.flows.runtime.server import bypass_proxy, named_api
 
 
 @pytest.fixture
@@ -41,10 +41,14 @@ def test_a_named_server_on_loopback_is_reached_directly_and_nothing_else_is(api,
         assert doctor.prefect(None).outcome == "ok"
         with named_api() as url:
             assert url == api.url
-    bypass_proxy(remote := "http://prefect.invalid:4200/api")
+    bypass_proxy("http://prefect.invalid:4200/api")
     assert os.environ["NO_PROXY"] == f"kept.invalid,{api.url.split('/')[2]}"
-    assert "add prefect.invalid to NO_PROXY" in proxy_advice(remote)
-    assert not proxy_advice(api.url)
+    with (  # the proxy, which is dead, gets the request
+        temporary_settings({PREFECT_API_URL: "http://prefect.invalid:4200/api", PREFECT_CLIENT_MAX_RETRIES: 0}),
+        pytest.raises(RecipeError, match=r"add prefect\.invalid to NO_PROXY"),
+        named_api(),
+    ):
+        pass
 
 
 def test_doctor_fails_a_proxy_that_no_client_could_use(dead_proxy):
@@ -57,9 +61,9 @@ def test_doctor_fails_a_proxy_that_no_client_could_use(dead_proxy):
 def test_a_long_tmpdir_with_no_other_folder_is_explained(tmp_path, monkeypatch):
     (temp := tmp_path / ("é" * 36)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temp))
-    monkeypatch.setattr(workers, "_SHORT_FOLDERS", ["/proc/absent"])
+    monkeypatch.setattr(startup, "_SHORT_FOLDERS", ["/proc/absent"])
     with pytest.raises(TokenloomError, match=f"{temp} is too long.*Set TMPDIR to a path of at most 70 bytes"):
-        workers.socket_folder()
+        startup.start_forkserver()
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from support import answered, build_mixture, cli, project, write_jsonl
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.settings import as_data
 from tokenloom.errors import ChangedError, DataError, NotRun, repair
-from tokenloom.flows.runtime.forms import repeats
+from tokenloom.flows.runtime.deployed import repeats
 from tokenloom.storage.runs import Metrics
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store

@@ -23,7 +23,7 @@ from prefect_world import poll
 from support import cli, project, write_project
 
 from tokenloom import TokenloomError
-from tokenloom.flows.runtime.pools import MOST_CRASHES, run_deployed
+from tokenloom.flows.runtime.deployed import MOST_CRASHES, run_deployed
 from tokenloom.tasks.stages.registry import stage_of
 
 WORKERS = {"kubernetes": KubernetesWorker, "docker": DockerWorker}

@@ -17,7 +17,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tokenloom.errors import RecipeError
-from tokenloom.flows.runtime import dask
+from tokenloom.flows.runtime.clusters import local_client
 from tokenloom.flows.runtime.dask_worker import pickle_flow_context
 from tokenloom.flows.runtime.server import named_api
 from tokenloom.storage.store import Store
@@ -102,7 +102,7 @@ def test_no_other_server_and_no_cluster_is_sent_the_secret_and_a_users_own_is_re
 
 
 def test_the_local_dask_cluster_takes_no_client_without_its_keys_and_serves_no_page(tmp_path):
-    with dask._local_client(1, Store(str(tmp_path))) as client:
+    with local_client(1, Store(str(tmp_path))) as client:
         address = client.scheduler.address.partition("://")[2]
         for scheme, security in (("tcp", None), ("tls", distributed.Security.temporary())):
             with pytest.raises(OSError):

@@ -10,7 +10,7 @@ import typer
 
 from tokenloom.cli import audit, compare, export, look, models, operate, setup, trace, train
 from tokenloom.errors import TokenloomError
-from tokenloom.flows.runtime.server import set_prefect_defaults
+from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.tasks.common.resources import collect_rarely
 from tokenloom.tasks.common.text import printable
 

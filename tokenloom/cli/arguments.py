@@ -18,7 +18,7 @@ RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A YAML file, or quickstart, nanocoder or minicoder.")
 ]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a dotted key.")]
-Restart = Annotated[str | None, typer.Option(metavar="STAGE", help="Set it and its dependants aside first.")]
+Restart = Annotated[str | None, typer.Option(metavar="STAGE", help="Set this stage and its dependants aside first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -7,7 +7,6 @@ imports only what it tries. It returns a `Finding`, or raises where it fails.
 import os
 import re
 import shutil
-import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -232,24 +231,19 @@ def prefect(recipe: Recipe | None) -> Finding:
             with get_client(sync_client=True) as client:
                 versions = f"It has Prefect {client.api_version()}, and this machine {version('prefect')}."
             return Finding("ok", f"The server at {url} answers. {versions}")
-    home = writable_home()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        bypass_proxy(f"http://127.0.0.1:{listener.getsockname()[1]}")
-    return Finding("ok", f"No server is named, so commands embed one, with its history in {home}.")
+    bypass_proxy("")  # which refuses proxies that cannot be used
+    return Finding("ok", f"No server is named, so commands embed one, with its history in {writable_home()}.")
 
 
 def cluster(recipe: Recipe | None) -> Finding:
-    if recipe and recipe.mixture and recipe.mixture.slurm:
-        from tokenloom.flows.runtime.slurm import check_slurm
-
-        check_slurm(recipe.mixture.slurm)
-        return Finding("ok", "Slurm would accept the mixture's jobs.")
-    if not (recipe and recipe.mixture and (address := recipe.mixture.scheduler)):
+    if not (mixture := recipe and recipe.mixture) or mixture.is_local:
         return Finding("unused", "No Dask scheduler is named.")
-    from tokenloom.flows.runtime.dask import check_scheduler
+    from tokenloom.flows.runtime.clusters import check_cluster
 
-    check_scheduler(address)
-    return Finding("ok", f"The Dask scheduler at {address} has workers, with the packages of this machine.")
+    check_cluster(mixture)
+    if mixture.slurm:
+        return Finding("ok", "Slurm would accept the mixture's jobs.")
+    return Finding("ok", f"The Dask scheduler at {mixture.scheduler} has workers, with the packages of this machine.")
 
 
 def extras(recipe: Recipe | None) -> Finding:

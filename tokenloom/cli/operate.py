@@ -1,6 +1,8 @@
 """The commands that schedule, deploy, show, repair and tidy runs."""
 
+import signal
 import sys
+from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -13,12 +15,12 @@ from tokenloom.tasks.stages.registry import stage_of
 app = typer.Typer()
 command = partial(app.command, rich_help_panel="Operate")
 
-Cron = Annotated[str | None, typer.Option(metavar="'M H D M W'", help="When to start a run.")]
-Timezone = Annotated[str, typer.Option(metavar="ZONE", help="Of the schedule, and of the date in a name.")]
-Notify = Annotated[str | None, typer.Option(metavar="TYPE/NAME", help="A Prefect block to tell of a failed run.")]
-Image = Annotated[str | None, typer.Option(metavar="IMAGE", help="For a Docker or Kubernetes pool.")]
-Variables = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A job variable of the pool.")]
-Port = Annotated[int, typer.Option(min=1, max=65535, help="Of the server that starts if none is named.")]
+Cron = Annotated[str | None, typer.Option(metavar="'M H D M W'", help="Start a run on this cron schedule.")]
+Timezone = Annotated[str, typer.Option(metavar="ZONE", help="Read the schedule and a name's date in this zone.")]
+Notify = Annotated[str | None, typer.Option(metavar="TYPE/NAME", help="Report failed runs through this Prefect block.")]
+Image = Annotated[str | None, typer.Option(metavar="IMAGE", help="Run the pool's jobs in this container image.")]
+Variables = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a job variable of the pool.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="If no Prefect server is named, start one at this port.")]
 
 
 @command()
@@ -40,12 +42,12 @@ def serve(
 def deploy(
     recipe: RecipeName,
     overrides: Overrides = None,
-    cpu_pool: Annotated[str, typer.Option(metavar="POOL", help="For the run and the mixture.")] = "tokenloom-cpu",
-    gpu_pool: Annotated[str, typer.Option(metavar="POOL", help="For the model's stages.")] = "tokenloom-gpu",
+    cpu_pool: Annotated[str, typer.Option(metavar="POOL", help="Build the mixture in this pool.")] = "tokenloom-cpu",
+    gpu_pool: Annotated[str, typer.Option(metavar="POOL", help="Run models in this pool.")] = "tokenloom-gpu",
     cpu_image: Image = None,
     gpu_image: Image = None,
-    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="For each container of the GPU pool.")] = None,
-    secret: Annotated[str | None, typer.Option(metavar="NAME", help="A Kubernetes secret of variables.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Give each GPU job this many GPUs.")] = None,
+    secret: Annotated[str | None, typer.Option(metavar="NAME", help="Give jobs this Kubernetes secret.")] = None,
     cpu_variable: Variables = None,
     gpu_variable: Variables = None,
     cron: Cron = None,
@@ -65,7 +67,7 @@ def deploy(
 def start(
     recipe: RecipeName,
     overrides: Overrides = None,
-    deployment: Annotated[str | None, typer.Option(metavar="NAME", help="The default is the recipe's name.")] = None,
+    deployment: Annotated[str | None, typer.Option(metavar="NAME", help="Use this one, not the recipe's.")] = None,
     restart: Restart = None,
 ) -> None:
     """Start a run on the recipe's deployment, and follow it to its summary."""
@@ -92,9 +94,16 @@ def repair(
 @command()
 def ui(port: Port = 4200) -> None:
     """Open the Prefect UI on the history of past runs."""
-    from tokenloom.flows.runtime.server import show_ui
+    from prefect.settings import get_current_settings
 
-    show_ui(port)
+    from tokenloom.flows.runtime.server import long_lived_api
+
+    if (settings := get_current_settings()).api.url:
+        print(f"Runs go to the Prefect server at {settings.api.url}. Its UI is at {settings.ui_url}.")
+        return
+    with suppress(KeyboardInterrupt), long_lived_api(port):
+        print(f"The Prefect UI is at http://127.0.0.1:{port}. Stop it with Ctrl-C.", flush=True)
+        signal.pause()
 
 
 @command()

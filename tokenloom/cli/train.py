@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenloom.cli.arguments import Overrides, RecipeName, Restart, as_of_now, as_typed, load, program, stage_named
-from tokenloom.errors import ShardsFailed, TokenloomError
+from tokenloom.errors import Remedy, ShardsFailed, TokenloomError
 from tokenloom.tasks.stages.registry import REGISTRY, Entry, stage_of
 
 if TYPE_CHECKING:
@@ -24,11 +24,7 @@ _SHARDS_NAMED = 50
 
 
 @command()
-def run(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    restart: Restart = None,
-) -> None:
+def run(recipe: RecipeName, overrides: Overrides = None, restart: Restart = None) -> None:
     """Run every stage of the recipe. Finished work is skipped, and unfinished work resumes."""
     _run(recipe, overrides, None, restart and stage_named(restart))
 
@@ -37,9 +33,9 @@ def run(
 def materialize(
     recipe: RecipeName,
     overrides: Overrides = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Worker processes.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Use this many worker processes.")] = None,
     shard: Annotated[list[int] | None, typer.Option(metavar="N", help="Rebuild only this shard.")] = None,
-    relist: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="List its files anew first.")] = None,
+    relist: Annotated[list[str] | None, typer.Option(metavar="SOURCE", help="List this source's files anew.")] = None,
 ) -> None:
     if workers:
         overrides = [*(overrides or ()), f"mixture.workers={workers}"]
@@ -88,7 +84,8 @@ def _run(
         rebuild = again("mixture", failed if len(failed) <= _SHARDS_NAMED else ())  # without flags, all that is missing
         raise TokenloomError(f"{error}\nThe other shards are kept. Rebuild these with: {rebuild}") from None
     except TokenloomError as error:  # a task knows which command would help, but not how the recipe was given
-        error.args = (re.sub(r"(`tokenloom \w+) RECIPE", lambda found: f"{found[1]} {arguments}", str(error)),)
+        error.cause = re.sub(r"(`tokenloom \w+) RECIPE", lambda found: f"{found[1]} {arguments}", str(error))
+        error.remedy = Remedy()
         raise
     names = [stage] if stage else loaded.stages
     if any(stage_of(loaded, name).found_nothing_new() for name in names):
