@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from prefect.deployments.runner import RunnerDeployment
+from prefect.events.clients import NullEventsClient
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 
 from tokenloom.flows.mixture import repair
 from tokenloom.flows.runtime.internals import parameter_schema_of
@@ -24,6 +27,11 @@ SOURCE = [path for top in ("configs", "flows", "storage", "tasks", "tokenloom") 
 def test_only_one_module_uses_pytorchs_private_names():
     users = [path for path in SOURCE if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", path.read_text())]
     assert users == [ROOT / "tasks/model/internals.py"]
+
+
+def test_prefects_background_services_have_the_private_names_that_stop_them():
+    for service in (EventsWorker(NullEventsClient, ()), APILogWorker()):
+        assert (service._loop, service._task) == (None, None) and service._instances is EventsWorker._instances
 
 
 def test_every_library_that_is_imported_is_declared():

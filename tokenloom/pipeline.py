@@ -150,9 +150,11 @@ def _call(servers: ExitStack, flow: Callable[..., object], recipe: Recipe, finis
             flow(recipe=recipe)
 
     try:
-        return call()
+        call()
     except ServerAway as away:
         console.print(f"Warning: {away.cause}")
+    else:
+        return
     if not (finishes and all(stage.is_done() for stage in finishes)):
         console.print("The rest is recorded by an embedded server.")
         servers.enter_context(embedded_api(server_process()))

@@ -76,11 +76,10 @@ def _with_text_fields(schema: Any) -> Any:
         return schema
     found = {key: each if key == "where" else _with_text_fields(each) for key, each in schema.items()}
     found |= {"default": as_text(schema["default"])} if "default" in schema else {}
+    text = {"type": "string"}
     if found.get("type") in ("integer", "number"):
-        return {key: found[key] for key in ("title", "description", "default", "position") if key in found} | {
-            "type": "string"
-        }
-    if (text := {"type": "string"}) in found.get("anyOf", ()):  # it then takes `all` too
+        return {key: found[key] for key in ("title", "description", "default", "position") if key in found} | text
+    if text in found.get("anyOf", ()):  # it then takes `all` too
         others = [each for each in found.pop("anyOf") if each.get("type") != "string"]
         return found | ({"anyOf": [text, *others]} if others else text)
     return found

@@ -28,7 +28,7 @@ _ENDED = ["Completed", "Failed", "Crashed", "Cancelled", "NotReady", "TimedOut"]
 
 def end_abandoned_tasks() -> None:
     """Ends the task runs of an earlier try of this run, and of any of our runs that crashed."""
-    gone = Crashed(message="Its process is gone.")
+    gone: State = Crashed(message="Its process is gone.")
     _end_task_runs({"tags": {"all_": [TAG]}, "state": {"type": {"any_": ["CRASHED"]}}}, gone)
     if flow_run.run_count > 1:
         _end_task_runs({"id": {"any_": [flow_run.id]}}, gone)
@@ -45,7 +45,7 @@ def _end_task_runs(flow_runs: dict[str, Any], state: State, **task_runs: Any) ->
 def cancel_if_stopped(flow: Flow[..., Any], flow_run: FlowRun, state: State) -> None:
     """Prefect counts Ctrl-C and SIGTERM as a crash. For a command they are how its user cancels it."""
     if not (flow_run.deployment_id or DEPLOYED_TAG in flow_run.tags) and server_health().answers():
-        cancelled = Cancelled(message="It was stopped. Finished work is kept.")
+        cancelled: State = Cancelled(message="It was stopped. Finished work is kept.")
         with get_client(sync_client=True) as client:
             client.set_flow_run_state(flow_run.id, cancelled, force=True)
 

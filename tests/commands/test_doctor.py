@@ -146,6 +146,15 @@ def test_the_hub_is_asked_for_each_set_and_model_but_for_no_file(tmp_path, hub, 
     assert hub.count("resolve") == 0
 
 
+def test_folders_are_counted_and_a_pattern_that_matches_none_fails(tmp_path):
+    recipe = project(tmp_path, f"mixture.sources.web.dataset.folders={tmp_path}/repos/*")
+    with pytest.raises(RecipeError, match=r"mixture\.sources\.web\.dataset: .*repos/\* matches nothing"):
+        doctor.files(recipe)
+    for name in "ab":
+        (tmp_path / "repos" / name).mkdir(parents=True)
+    assert doctor.files(recipe).text.endswith("Folders: 2.")
+
+
 def test_a_gpu_that_the_recipe_names_must_be_there(tmp_path):
     with pytest.raises(RecipeError, match=r"rl\.sampler: The recipe asks for the device cuda:99"):
         doctor.gpu(project(tmp_path, "rl.dataset.files=a.jsonl", "rl.sampler.device=cuda:99"))

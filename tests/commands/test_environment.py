@@ -12,7 +12,7 @@ from support import cli, write_project
 from tokenloom import RecipeError, TokenloomError
 from tokenloom.cli import doctor
 from tokenloom.flows.runtime import startup
-from tokenloom.flows.runtime.server import bypass_proxy, named_api
+from tokenloom.flows.runtime.server import api_obstacle, bypass_proxy, named_api
 
 
 @pytest.fixture
@@ -43,12 +43,8 @@ def test_a_named_server_on_loopback_is_reached_directly_and_nothing_else_is(api,
             assert url == api.url
     bypass_proxy("http://prefect.invalid:4200/api")
     assert os.environ["NO_PROXY"] == f"kept.invalid,{api.url.split('/')[2]}"
-    with (  # the proxy, which is dead, gets the request
-        temporary_settings({PREFECT_API_URL: "http://prefect.invalid:4200/api", PREFECT_CLIENT_MAX_RETRIES: 0}),
-        pytest.raises(RecipeError, match=r"add prefect\.invalid to NO_PROXY"),
-        named_api(),
-    ):
-        pass
+    with temporary_settings({PREFECT_API_URL: f"{dead_proxy}/api", PREFECT_CLIENT_MAX_RETRIES: 0}):
+        assert "add 127.0.0.1 to NO_PROXY" in api_obstacle()
 
 
 def test_doctor_fails_a_proxy_that_no_client_could_use(dead_proxy):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from llama_server import assert_runs_alike
 from manual import commands, examples
-from support import Api, cli, command, exact_digest, overlap, snapshot, wait_for, write_jsonl
+from support import Api, cli, command, exact_digest, overlap, read_rows, snapshot, wait_for, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenloom import load_recipe
@@ -67,7 +67,6 @@ def history(home):
 
 def test_the_summary_gives_the_figures_and_owns_up_to_the_toys(home):
     summary = (home / "summary").read_text()
-    assert re.search(r"stdlib +270,000 +270,000 .*\n +prose +90,000 +90,000", summary)
     assert re.search(r"pretrain +352/352 steps +[\d.]+/s", summary)
     for words in (
         "held-out loss",
@@ -81,8 +80,12 @@ def test_the_summary_gives_the_figures_and_owns_up_to_the_toys(home):
         assert words in summary
 
 
-def test_the_mixture_is_exact(recipe):
+def test_the_mixture_is_exact_and_the_summary_counts_what_its_shards_hold(home, recipe):
     exact_digest(recipe)
+    rows = read_rows(mixture_folder(recipe).location)
+    for source, quota in (("stdlib", 270_000), ("prose", 90_000)):
+        tokens = sum(len(row["input_ids"]) - 1 for row in rows if row["source"] == source)
+        assert tokens == quota and re.search(rf"{source} +{tokens:,} ", (home / "summary").read_text())
 
 
 def test_each_stage_learns(recipe):
@@ -148,10 +151,9 @@ def test_the_manuals_commands_run(home, api):
     (home / "HumanEval.jsonl.gz").write_bytes(gzip.compress((home / "HumanEval.jsonl").read_bytes()))
     write_jsonl(home / "samples.jsonl", [{"task_id": 1, "completion": "y = 1"}])
     elsewhere = re.compile(r"^(ui|serve|deploy|start)\b|s3://|tcp://|rendezvous|--image")
-    several_runs = re.compile(r"^sweep (?!.*--dry-run)|^compare ")  # compare/test_sweep.py has those
-    lines = [
-        words for words in commands() if not any(each.search(" ".join(words)) for each in (elsewhere, several_runs))
-    ]
+    # compare/test_sweep.py has the first two, and this file the others.
+    tested = re.compile(r"^sweep (?!.*--dry-run)|^compare |^generate |^export .*--gguf")
+    lines = [words for words in commands() if not any(each.search(" ".join(words)) for each in (elsewhere, tested))]
     assert len(lines) > 10
     for words in lines:
         assert cli(*words, cwd=home)

@@ -60,13 +60,14 @@ def test_a_command_whose_server_stays_away_says_so_and_ends_with_its_result(link
     assert "Mixture: 168 rows" in output
 
 
-def test_a_command_whose_server_stays_away_goes_on_to_its_next_stage(link, tmp_path):
+@pytest.mark.parametrize(("words", "name"), [(["run"], "tiny"), (["sweep", "seed=1"], "tiny-seed-1")])
+def test_a_command_whose_server_stays_away_goes_on_to_its_next_stage(link, tmp_path, words, name):
     recipe = project(tmp_path)
-    with Running("run", "recipe.yaml", env={"TOKENLOOM_PATIENCE": "1"}) as running:
+    with Running(words[0], "recipe.yaml", *words[1:], env={"TOKENLOOM_PATIENCE": "1"}) as running:
         running.wait_for(mixture_folder(recipe).binding)
         link.cut()
         assert "The rest is recorded by an embedded server" in running.finish()
-    assert run_folder(recipe, "pretrain").model()
+    assert run_folder(project(tmp_path, f"name={name}"), "pretrain").model()
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, -signal.SIGTERM)])

@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
@@ -90,17 +90,31 @@ def page(whole_prefect, tmp_path):
         page.screenshot(path=tmp_path / "last.png")
 
 
+def runs_of(world, deployment):
+    filters = {"deployments": {"name": {"any_": [deployment]}}, "flows": {"name": {"any_": ["run"]}}}
+    return world._all("flow_runs", **filters, sort="EXPECTED_START_TIME_ASC")
+
+
+def arrived(world, run, recipe, monkeypatch):
+    """Returns the recipe that the run's flow would work with."""
+    for variable, value in Timing(None, "UTC").environment(recipe).items():
+        monkeypatch.setenv(variable, value)
+    with temporary_settings({PREFECT_API_URL: world.url}):
+        return as_typed(FlowRun.model_validate(run), run_flow.validate_parameters(run["parameters"])["recipe"])
+
+
 def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_goes_on(site, world, page):
     site.proxy.fault = lambda method, path: 403 if method == "PUT" and "shards/shard-00002" in path else None
     pages = write_jsonl(site.home / "marked.jsonl", [{"text": text, "language": MARKUP} for text in texts()])
     problems = write_jsonl(site.home / "marked-problems.jsonl", [{"text": MARKUP, "test_list": ["assert y"]}])
     settings = ["name=pooled", "sft=null", "rl=null", f"mixture.sources.web.dataset.files={pages}"]
     settings += [f"evaluate.sets.toy.files={problems}", "mixture.seq_len=96", "mixture.shard_rows=25"]
-    cli("plan", site.home / "recipe.yaml")  # the first command waits for its imports, which could miss the minute
-    soon = datetime.now(ZoneInfo(ZONE)) + timedelta(seconds=100)  # less its seconds, which leaves 40 to deploy
-    recipe = site.deploy(*settings, more=[f"--cron={soon:%M %H} * * *", f"--timezone={ZONE}"])
-    (run,) = poll(lambda: world.flow_runs("pooled"))
-    assert run["auto_scheduled"]
+    due = (datetime.now(ZoneInfo(ZONE)) + timedelta(hours=12)).replace(second=0, microsecond=0)
+    recipe = site.deploy(*settings, more=[f"--cron={due:%M %H} * * *", f"--timezone={ZONE}"])
+    run = poll(lambda: runs_of(world, "pooled"))[0]
+    assert run["auto_scheduled"] and datetime.fromisoformat(run["expected_start_time"]) == due
+    now = {"type": "SCHEDULED", "state_details": {"scheduled_time": datetime.now(UTC).isoformat()}}
+    world.call(f"flow_runs/{run['id']}/set_state", {"state": now, "force": True})
     assert world.ended(run)["state_name"] == "Failed"
     assert mixture_folder(recipe).built_shards() == {0, 1, 3}
 
@@ -156,32 +170,22 @@ def test_every_bundled_recipe_comes_back_from_postgres_with_its_own_settings(wor
         recipe = load_recipe(name)
         fields = {"name": f"sent-{name}", "flow_id": flow, "parameters": {"recipe": as_text(as_data(recipe))}}
         world.call("deployments/", fields)
-        run = FlowRun.model_validate(world.read(world.start(f"run/sent-{name}")))
-        sent = run_flow.validate_parameters(run.parameters)["recipe"]
-        for variable, value in Timing(None, "UTC").environment(recipe).items():
-            monkeypatch.setenv(variable, value)
-        with temporary_settings({PREFECT_API_URL: world.url}):
-            arrived = as_typed(run, sent)
-        assert name != "quickstart" or list(sent.mixture.sources) == ["prose", "stdlib"], "Postgres reorders keys"
-        assert list(arrived.evaluate.sets) == list(recipe.evaluate.sets)
-        assert all(stage_settings(arrived, stage) == stage_settings(recipe, stage) for stage in recipe.stages)
+        run = world.read(world.start(f"run/sent-{name}"))
+        if name == "quickstart":
+            assert list(run["parameters"]["recipe"]["mixture"]["sources"]) == ["prose", "stdlib"], "Postgres reorders"
+        found = arrived(world, run, recipe, monkeypatch)
+        assert list(found.evaluate.sets) == list(recipe.evaluate.sets)
+        assert all(stage_settings(found, stage) == stage_settings(recipe, stage) for stage in recipe.stages)
 
 
-def test_a_form_runs_what_is_typed_into_it(site, world, page):
-    site.deploy("name=typed", "pretrain=null", *FEWER_STAGES)
+def test_a_form_sends_what_is_typed_into_it_and_changes_nothing_else(site, world, page, monkeypatch):
+    recipe = site.deploy("name=typed", "pretrain=null", *FEWER_STAGES, more=["--cpu-pool=without-workers"])
     page.goto(f"{world.ui}/v2/deployments/deployment/{world.deployment('run/typed')['id']}/run")
     page.get_by_text("total_tokens", exact=True).locator("xpath=following::textarea[1]").fill("2K")
     page.get_by_role("button", name="Submit").click()
-    (run,) = poll(
-        lambda: world._all("flow_runs", deployments={"name": {"any_": ["typed"]}}, flows={"name": {"any_": ["run"]}})
-    )
-    assert world.ended(run)["state_name"] == "Completed"
-    assert (
-        mixture_folder(project(site.home, "store=s3://weed/site", "name=typed"))
-        .binding()
-        .settings["mixture.total_tokens"]
-        == 2000
-    )
+    (run,) = poll(lambda: runs_of(world, "typed"))
+    wanted = stage_settings(recipe, "mixture") | {"mixture.total_tokens": 2000}
+    assert stage_settings(arrived(world, run, recipe, monkeypatch), "mixture") == wanted
 
 
 class Gate:

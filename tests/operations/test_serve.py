@@ -12,19 +12,19 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from prefect import flow
+from prefect.client.schemas.objects import FlowRun
 from prefect.events import Event
+from prefect.flow_engine import run_flow
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect_world import QUICK, poll, processes_below
 from servers import Running
 from support import build_mixture, cli, exact_digest, is_alive, project, write_project
 
 import tokenloom
-from tokenloom.configs.settings import as_data
 from tokenloom.flows import run
 from tokenloom.flows.mixture import repair as repair_flow
 from tokenloom.flows.runtime import automations
 from tokenloom.flows.runtime.automations import FLOW_NAMES
-from tokenloom.flows.runtime.forms import as_text
 from tokenloom.flows.stages import flow_of
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.shards import find_damage
@@ -83,43 +83,78 @@ def test_served_runs_are_dated_never_overlap_tell_of_failures_and_repair(world, 
 
         recipe = project(tmp_path, f"name={name}")
         damage(mixture_folder(recipe), 1)
-        idle, repair = world.start("run/daily-date"), world.start("repair/daily-date")
-        assert [world.ended(each)["state_name"] for each in (idle, repair)] == ["Completed"] * 2
-        assert len(world.flow_runs(f"{name}-mixture")) == 1
+        assert world.ended(world.start("repair/daily-date"))["state_name"] == "Completed"
         poll(lambda: "manifest" in world.task_runs(f"{name}-repair"))  # task runs are recorded a second later
         assert [task for task in world.task_runs(f"{name}-repair") if task.startswith("shard")] == ["shard-00001"]
-        assert exact_digest(recipe) == unbroken
-
-        deployment = world.deployment("run/daily-date")
-        world.call(f"deployments/{deployment['id']}/schedules", [{"schedule": {"cron": "0 0 29 2 *"}}])
-        changed = deployment["parameters"]["recipe"]
-        changed["mixture"]["seed"] = 9
-        refused, other = (world.start("run/daily-date", recipe=changed | more) for more in ({}, {"name": "other"}))
-        assert "changes mixture.seed under the name" in world.ended(refused)["state"]["message"]
-        assert (world.ended(other)["state_name"], world.read(other)["tags"]) == ("Completed", ["other", "tokenloom"])
-        assert poll(lambda: len(told) == 2) and exact_digest(recipe) == unbroken
-
-        damage(folder := mixture_folder(project(tmp_path, "name=other", "mixture.seed=9")), 2)
-        assert world.ended(world.start("repair/daily-date", shards=["2"], name="other"))["state_name"] == "Completed"
-        assert find_damage(folder, 2) is None
-
-        def retried(run):
-            count = world.read(run)["run_count"]
-            world.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
-            poll(lambda: world.read(run)["run_count"] > count)
-            return world.ended(run)["state_name"], len(list(tmp_path.glob("store/aside/*")))
-
-        web.rename(tmp_path / "aside")
-        assert (restart := world.ended(world.start("run/daily-date", restart="mixture")))["state_name"] == "Failed"
-        (tmp_path / "aside").rename(web)
-        assert [retried(restart), retried(restart)] == [("Completed", 1)] * 2, "it is set aside once"
         assert exact_digest(recipe) == unbroken
 
         running = processes_below(served.process)
         served.process.send_signal(signal.SIGTERM)
         served.finish()
         poll(lambda: not any(map(is_alive, running)))
-    assert len(told) == 3
+    assert len(told) == 1
+
+
+@pytest.fixture
+def execute(world, tmp_path):
+    """Deploys `nightly` on a schedule, to pools without workers. It returns what runs a run here, in their place."""
+    write_project(tmp_path)
+    cli("deploy", "recipe.yaml", "--set=name=nightly", "--set=pretrain=null", "--cron=0 0 29 2 *")
+
+    def executed(made, work=run.run):
+        world.call(f"flow_runs/{made['id']}/set_state", {"state": {"type": "PENDING"}, "force": True})
+        with temporary_settings({PREFECT_API_URL: world.url}):
+            run_flow(work, FlowRun.model_validate(world.read(made)), return_type="state")
+        return world.read(made)
+
+    return executed
+
+
+def test_a_custom_run_with_other_settings_needs_another_name_and_is_repaired_by_it(world, execute, tmp_path):
+    changed = world.deployment("run/nightly")["parameters"]["recipe"]
+    changed["mixture"]["seed"] = 9
+    refused = execute(world.start("run/nightly", recipe=changed, deployments=None))
+    assert "changes mixture.seed under the name" in refused["state"]["message"] and not (tmp_path / "store").exists()
+    other = execute(world.start("run/nightly", recipe=changed | {"name": "other"}, deployments=None))
+    assert (other["state_name"], other["tags"]) == ("Completed", ["other", "tokenloom"])
+
+    damage(folder := mixture_folder(project(tmp_path, "name=other", "mixture.seed=9")), 2)
+    assert execute(world.start("repair/nightly", shards=["2"], name="other"), repair_flow)["state_name"] == "Completed"
+    assert find_damage(folder, 2) is None
+
+
+def test_a_retried_run_restarts_its_stage_only_once_and_then_finds_nothing_to_do(world, execute, tmp_path, unbroken):
+    build_mixture(recipe := project(tmp_path, "name=nightly"))
+    made = world.start("run/nightly", restart="mixture", deployments=None)
+    (web := tmp_path / "web.jsonl").rename(tmp_path / "moved")
+    assert execute(made)["state_name"] == "Failed"
+    (tmp_path / "moved").rename(web)
+    for _ in range(2):
+        assert (execute(made)["state_name"], len(list(tmp_path.glob("store/aside/*")))) == ("Completed", 1)
+    assert len(world.flow_runs("nightly-mixture")) == 1 and exact_digest(recipe) == unbroken
+
+
+def test_a_run_that_has_crashed_ten_times_in_an_hour_is_given_up(world, execute, tmp_path):
+    build_mixture(project(tmp_path, "name=nightly"))
+    made = world.start("run/nightly", deployments=None)
+
+    def after(crashes):
+        for state in ["RUNNING", "CRASHED"] * crashes:
+            world.call(f"flow_runs/{made['id']}/set_state", {"state": {"type": state}, "force": True})
+        return execute(made)["state"]
+
+    assert after(9)["name"] == "Completed"
+    assert after(1)["message"].startswith("This run has crashed 10 times within an hour.")
+
+
+def test_a_schedule_that_a_user_has_paused_is_said_to_be(world, tmp_path):
+    deploy = ("deploy", write_project(tmp_path), "--set=name=paused", "--cron=0 0 29 2 *")
+    assert "It is paused" not in cli(*deploy)
+    deployment = world.deployment("run/paused")
+    world.call(
+        f"deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}", {"active": False}, "PATCH"
+    )
+    assert "It is paused: resume it in the UI." in cli(*deploy)
 
 
 def test_the_repair_flow_takes_the_latest_of_dated_runs(world, tmp_path, unbroken):
@@ -199,14 +234,6 @@ def test_only_a_silent_run_of_ours_is_marked(world, tmp_path, monkeypatch):
         ]
     poll(lambda: all(world.read(each)["state_name"] == "Crashed" for each in lost))
     assert [world.read(each)["state_name"] for each in spared] == ["Running"] * 2 + ["AwaitingRetry"]
-
-
-def test_a_recipes_unset_keys_are_still_unset_in_a_deployed_run(tmp_path):
-    recipe = project(tmp_path, "pretrain.weight_decay=0.1")
-    arrived = run.run.validate_parameters(json.loads(json.dumps({"recipe": as_text(as_data(recipe))})))["recipe"]
-    assert arrived == recipe
-    assert arrived.model_dump(exclude_unset=True) == recipe.model_dump(exclude_unset=True)
-    assert "weight_decay" in arrived.pretrain.model_fields_set and "seed" not in arrived.mixture.model_fields_set
 
 
 def test_every_flow_is_watched():

@@ -88,7 +88,9 @@ def test_slurms_jobs_build_the_mixture_of_a_local_run_and_a_refused_job_loses_no
 
 
 @pytest.mark.server
-def test_a_job_of_two_tasks_that_is_warned_requeues_itself_and_ends_like_an_unbroken_one(slurm, tmp_path):
+def test_a_warned_job_of_two_tasks_requeues_itself_and_ends_like_an_unbroken_run(
+    slurm, tmp_path, shared_server, monkeypatch
+):
     ((_, script),) = examples("bash", "clusters.md")
     # This machine is one node without a GPU.
     (tmp_path / "train.sbatch").write_text(re.sub(r"#SBATCH --(gpus|exclusive|mem).*\n", "", script))
@@ -96,31 +98,30 @@ def test_a_job_of_two_tasks_that_is_warned_requeues_itself_and_ends_like_an_unbr
     settings += ["pretrain.batch_rows=2", "pretrain.checkpoint_every=1000"]
     build_mixture(project(tmp_path, *settings))
 
-    def submit(name):
-        given = [f"--set={each}" for each in (*settings, f"name={name}")]
-        options = ["--parsable", "--nodes=1", "--ntasks-per-node=2", f"--output={name}.out"]
-        return slurm("sbatch", *options, "train.sbatch", "pretrain", "recipe.yaml", *given).strip()
+    def given(name):
+        return [f"--set={each}" for each in (*settings, f"name={name}")]
 
-    def output(name):
-        return path.read_text() if (path := tmp_path / f"{name}.out").exists() else ""
+    def output():
+        return path.read_text() if (path := tmp_path / "warned.out").exists() else ""
 
     def is_queued(job):
         return job in slurm("squeue", "-ho%i").split()
 
-    job = submit("warned")
-    wait_for(lambda: "Step 0:" in output("warned") or not is_queued(job))
+    options = ["--parsable", "--nodes=1", "--ntasks-per-node=2", "--output=warned.out"]
+    job = slurm("sbatch", *options, "train.sbatch", "pretrain", "recipe.yaml", *given("warned")).strip()
+    wait_for(lambda: "Step 0:" in output() or not is_queued(job))
     slurm("scancel", "--signal=TERM", job)  # as --signal does before the time limit
     wait_for(lambda: "PENDING" in slurm("squeue", "-ho%T") or not is_queued(job), every=0.2)
     warned, whole = (
         run_folder(project(tmp_path, *settings, f"name={name}"), "pretrain") for name in ("warned", "whole")
     )
-    assert warned.checkpoint_steps() and not warned.model(), output("warned")
-    other = submit("whole")
-    # Slurm refuses to start a job again in the second in which it was requeued.
-    wait_for(lambda: "Step 0:" in output("whole") or not is_queued(other), every=0.5)
+    assert warned.checkpoint_steps() and not warned.model(), output()
+    # Now, since Slurm refuses to start a job again in the second in which it was requeued.
+    monkeypatch.setenv("PREFECT_API_URL", shared_server.url)  # which no job could reach
+    cli("pretrain", "recipe.yaml", *given("whole"), "--set=pretrain.ranks=2")
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now", status=None)
     wait_for(lambda: not slurm("squeue", "-h"), seconds=400, every=0.5)
-    assert re.search(r"Training from step [1-9]\d*: ", output("warned")), output("warned")
+    assert re.search(r"Training from step [1-9]\d*: ", output()), output()
     assert warned.model().digest == whole.model().digest
 
 

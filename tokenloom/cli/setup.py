@@ -43,9 +43,7 @@ def schema() -> None:
 def doctor(
     recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Check what this recipe needs.")] = None,
     overrides: Overrides = None,
-    timeout: Annotated[
-        int, typer.Option(min=1, max=3600, metavar="SECONDS", help="Stop the checks after this time.")
-    ] = 30,
+    timeout: Annotated[int, typer.Option(min=1, max=3600, metavar="SECONDS", help="Wait at most this long.")] = 30,
     as_json: AsJson = False,
 ) -> None:
     """Check the store, credentials, data, Hub, GPU, sandbox and Prefect, with a remedy for each failure."""
