@@ -27,7 +27,7 @@ EXAMPLES = [
     ("mixture.sources.stdlib.dataset.split", "all", "all"),
     ("mixture.sources.stdlib.filters.language_rates", {"Python": "1", "other": "0.1"}, {"Python": 1, "other": 0.1}),
     ("pretrain.learning_rate", "3e-4", 0.0003),
-    ("evaluate.sets.toy.task_ids", ["11", "510"], (11, 510)),
+    ("evaluate.sets.toy.task_ids", ["11", "510"], [11, 510]),
 ]
 
 
@@ -42,13 +42,12 @@ def member(value, name):
 
 def submitted(key, typed):
     """Returns the recipe that the flow gets once that is typed into the quickstart's form."""
-    recipe = load_recipe(
-        "quickstart", ["mixture.total_tokens=null", "mixture.phases=[{tokens: 1K}]"] * ("phases" in key)
-    )
+    recipe = load_recipe("quickstart", ["mixture.shard_rows=4096", "mixture.sources.stdlib.filters.secrets=true"])
     data, (*path, last) = as_text(as_data(recipe)), key.split(".")
+    if "phases" in path:
+        del data["mixture"]["total_tokens"]
+        data["mixture"]["phases"] = [{}]
     reduce(member, path, data)[last] = typed
-    if "phases" in key:
-        data["mixture"].pop("total_tokens", None)
     jsonschema.validate({"recipe": data}, form_of(recipe))
     return run.validate_parameters({"recipe": data})["recipe"]
 

@@ -28,6 +28,7 @@ from tokenloom.flows.runtime.automations import FLOW_NAMES
 from tokenloom.flows.stages import flow_of
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.shards import find_damage
+from tokenloom.tasks.stages.registry import stage_of
 
 ZONE = "Pacific/Kiritimati"
 SAVE_BLOCK = """
@@ -215,7 +216,7 @@ def test_only_a_silent_run_of_ours_is_marked(world, tmp_path, monkeypatch):
     @flow
     def stage(recipe):
         beats.append(get_current_settings().flows.heartbeat_frequency)
-        run.stage_of(recipe, "mixture").bind()
+        stage_of(recipe, "mixture").bind()
 
     monkeypatch.setattr(automations, "SILENCE_SECONDS", 10)  # the least that Prefect takes
     monkeypatch.setattr(run, "flow_of", lambda name: stage)
