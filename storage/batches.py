@@ -42,9 +42,9 @@ class Trajectory:
     logprobs: Sequence[float]
     versions: Sequence[int]
     finish: str | None = None
-    """`stop` or `length`. None if sampling did not end."""
+    """Why sampling ended, `stop` or `length`. It is None if sampling did not end."""
     reward: float | None = None
-    """None until grading reaches a verdict."""
+    """The reward, which is None until grading reaches a verdict."""
     problem: str = ""
     prompt_ids: Sequence[int] = ()
     text: str = ""
@@ -161,13 +161,13 @@ class ProblemCounts:
     training: int
     measured: int
     skipped: int = 0
-    """Bad records."""
+    """The number of bad records."""
     contaminated: int = 0
     failing_references: int = 0
     unchecked: int = 0
-    """Kept, though they have no reference to check."""
+    """The number of problems that were kept with no reference solution to check."""
     unread: tuple[str, ...] = ()
-    """Fields of their records that play no part."""
+    """The fields of the problems' records that play no part."""
     passing_stubs: int = 0
     secrets: int = 0
     seen_before: int = 0
@@ -205,7 +205,7 @@ class Screening:
     checked: int = 0
     unchecked: int = 0
     allowances: dict[str, Allowance] = field(default_factory=dict)
-    """By the same digests, for the problems whose reference needs more than the least limits."""
+    """The allowances of the problems whose reference solution needs more than the least limits, by digest."""
 
 
 def store_screening(run: StageFolder, screening: Screening) -> Screening:

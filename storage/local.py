@@ -20,6 +20,7 @@ from typing import Any
 _PREFIX = "tokenloom-staged-"
 _FOLDER_SUFFIX = ".folder"
 _FOREIGN_SECONDS = 3600  # some network file systems keep a lock to the host that took it
+_HARMLESS = (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EINVAL)  # the last is from removing `LINK/.`
 
 
 def write(path: str, data: bytes, scratch: Path, overwrite: bool = True) -> None:
@@ -61,21 +62,17 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         try:
             yield folder
         finally:
-            remove_tree(str(folder))
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def sweep_scratch(folder: Path) -> int:
-    """Deletes the files and folders whose writers are dead, and returns the files' bytes."""
-    freed = 0
+def sweep_scratch(folder: Path) -> None:
+    """Deletes the scratch files and folders whose writers are dead."""
     for path in folder.glob(f"{_PREFIX}*"):
         with suppress(OSError), path.open("r+b") as file:  # in use, gone by now, or another user's
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            found = os.fstat(file.fileno())
-            if path.name.startswith(_own_prefix()) or time.time() - found.st_mtime > _FOREIGN_SECONDS:
-                remove_tree(str(path.with_suffix(_FOLDER_SUFFIX)))
+            if path.name.startswith(_own_prefix()) or time.time() - path.stat().st_mtime > _FOREIGN_SECONDS:
+                shutil.rmtree(path.with_suffix(_FOLDER_SUFFIX), ignore_errors=True)
                 path.unlink()
-                freed += found.st_size
-    return freed
 
 
 def is_in_memory(folder: Path) -> bool:
@@ -92,19 +89,9 @@ def _own_prefix() -> str:
 def remove_tree(path: str) -> None:
     """Removes a folder, of which another process may remove parts meanwhile. A link to a folder is only emptied."""
 
-    def unless_gone(function: object, failed: str, info: tuple[Any, BaseException, Any]) -> None:
-        if not isinstance(error := info[1], OSError):
-            raise error
+    def unless_harmless(function: object, failed: str, info: tuple[Any, Any, Any]) -> None:
         # NFS keeps a deleted file that is still open under a hidden name, and with it the folder.
-        is_still_open = error.errno == errno.ENOTEMPTY or os.path.basename(failed).startswith(".nfs")
-        if not (is_still_open or isinstance(error, FileNotFoundError | NotADirectoryError)):
-            raise OSError(error.errno, error.strerror, failed)
+        if info[1].errno not in _HARMLESS and not os.path.basename(failed).startswith(".nfs"):
+            raise OSError(info[1].errno, info[1].strerror, failed)
 
-    if not (os.path.islink(path) and os.path.isdir(path)):
-        shutil.rmtree(path, onerror=unless_gone)
-        return
-    for entry in Path(path).iterdir():
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry, onerror=unless_gone)
-        else:
-            entry.unlink(missing_ok=True)
+    shutil.rmtree(f"{path}/." if os.path.islink(path) else path, onerror=unless_harmless)

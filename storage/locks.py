@@ -2,7 +2,7 @@
 
 Each kind of taker stores its own lease before it looks for the other kind's, so one of two always sees the other. A
 holder whose lease ran out may only be cut off, not dead. So whoever takes over creates the holder's *fence*: a key that
-no renewal writes, and that `Store` looks for before every try of a write or a delete.
+no renewal writes, and that `s3.py` looks for before every try of a write or a delete.
 """
 
 import fcntl
@@ -23,7 +23,8 @@ import psutil
 from tokenloom.errors import TokenloomError
 from tokenloom.storage.records import create_record, read_record, write_record
 from tokenloom.storage.retry import StoreError, folder_fault
-from tokenloom.storage.store import Fence, Store, abandoned_fences, held_fences
+from tokenloom.storage.s3 import Fence, abandoned_fences, held_fences
+from tokenloom.storage.store import Store
 
 LEASE_SECONDS = 120.0
 
@@ -62,7 +63,7 @@ class Lease:
     pid: int
     expires: float
     pid_namespace: str = ""
-    """Where `pid` has its meaning, if that is known."""
+    """Names the PID namespace in which `pid` has its meaning, if that is known."""
 
     @classmethod
     def new(cls) -> "Lease":

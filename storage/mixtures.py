@@ -48,7 +48,7 @@ class Unit:
     start: int
     end: int
     records: int | None = None
-    """The most to take, if `dataset.max_records` ends here."""
+    """The most records to take from the unit, if `dataset.max_records` ends within it."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Extents:
 
     @cached_property
     def offsets(self) -> Indexes:
-        """Where each starts in the stream, and then where the last one ends."""
+        """Where each extent starts in the stream, and then where the last one ends."""
         return 1 + bounds_of(self.tokens)
 
     @cached_property
@@ -100,14 +100,14 @@ class Stream:
     parts: tuple[Part, ...] = ()
     extents: str = ""
     distinct_tokens: int = 0
-    """The tokens of its first epoch."""
+    """The number of tokens in the stream's first epoch."""
     classifier: Checksum | None = None
-    """That of its source's `select` filter."""
+    """The checksum of the classifier of the source's `select` filter."""
     held_out: str = ""
     read_before: str = ""
-    """The digests of further extents, if it has any: what is held out, and what its ancestors trained on."""
+    """`held_out` and `read_before` are digests of extents: those held out, and those that ancestors trained on."""
     earlier_tokens: int | None = None
-    """How many tokens its ancestors, if it has any, trained on of the latter, with their repeats."""
+    """How many tokens of `read_before` the mixture's ancestors trained on, with their repeats, if it has any."""
 
 
 @dataclass(frozen=True)
@@ -193,12 +193,12 @@ class SourceProfile:
     available: int
     """The tokens that the whole source gives in one epoch."""
     margin: int | None
-    """Half of that estimate's 95% interval: 0 if all was read, and None if too little was to tell."""
+    """Half of the 95% interval of `available`: 0 if all was read, and None if too little was to tell."""
     source_bytes: int
     needed_bytes: int
     """How much of the source's files is read, or downloaded, for its quota."""
     repositories: dict[str, int]
-    """The largest, with their tokens."""
+    """The largest repositories, with their tokens."""
     examples: dict[str, list[Dropped]]
     warnings: list[str]
 
@@ -219,7 +219,7 @@ class SourceSummary:
     fim_spans_in_one_row: int
     profile: SourceProfile | None = None
     line_epochs: float | None = None
-    """If the mixture continues others, the epochs of all of them together over the texts and files that it came to."""
+    """The epochs of this mixture and its ancestors together, over the texts and files that this one reached."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Piece:
     skipped: dict[str, int]
     files: dict[str, Checksum]
     examples: dict[str, list[Dropped]] = field(default_factory=dict)
-    """The first few of what was skipped, by reason."""
+    """The first few texts or files that were skipped, by reason."""
 
 
 def find_piece(store: Store, key: str) -> Piece | None:

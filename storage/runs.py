@@ -38,7 +38,7 @@ class Measurement:
     values: dict[str, float]
     bits_per_byte: dict[str, float] = field(default_factory=dict)
     tokens: dict[str, int] = field(default_factory=dict)
-    """How many each loss was measured on."""
+    """The number of tokens on which each loss was measured."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class LossTrend:
     average: float
     lowest: float
     high_steps: int
-    """For how many steps in a row it has been far above that."""
+    """The number of steps in a row for which the loss has been far above its lowest."""
 
 
 @dataclass(frozen=True)
@@ -326,18 +326,18 @@ class Tally:
 
     records: int
     dropped: dict[str, int]
-    """By reason."""
+    """The number of records that were dropped, by reason."""
     held_out: int
     training: int
     in_epoch: int
     lengths: dict[str, int]
-    """Of the kept examples, in tokens."""
+    """Statistics of the kept examples' lengths, in tokens."""
     cut: int = 0
     tokens: int = 0
     supervised: int = 0
     images: int = 0
     first_dropped: dict[str, str] = field(default_factory=dict)
-    """For each reason, the first such record's place and cause."""
+    """The place and cause of the first record that was dropped for each reason."""
     unread: dict[str, int] = field(default_factory=dict)
     """Fields that are not used, with how many records have each."""
     omitted: dict[str, int] = field(default_factory=dict)

@@ -27,13 +27,13 @@ class Binding:
 
     settings: dict[str, Any]
     inputs: dict[str, Input]
-    """Both are by recipe key."""
+    """The settings and the inputs are both indexed by recipe key."""
     edition: int = 1
     kept_out: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The evaluation's sets that the stage is decontaminated against, as the recipe named them."""
     ancestors: tuple[str, ...] = ()
     ancestor_rows: dict[str, int] = field(default_factory=dict)
-    """For a mixture, those that it continues, and how many rows were read of any that was left unfinished."""
+    """`ancestors` are the mixtures that a mixture continues. This has the rows read of each that was not used up."""
     model: dict[str, Any] | None = None
     """For a stage that trains, its decoder's `ModelConfig`."""
     earlier_rows: int = 0

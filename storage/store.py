@@ -1,60 +1,40 @@
 """The object store: a local folder or an S3 prefix, in which an object appears whole or not at all.
 
-An object is addressed by a key such as `mixtures/code/plan.json`. `local.py` makes writes to a folder atomic. On S3,
-`retry.py` carries each request through outages, and each change first checks the fences of the leases in `locks.py`.
+An object is addressed by a key such as `mixtures/code/plan.json`. `local.py` makes writes to a folder atomic, and
+`s3.py` makes the requests to a bucket.
 """
 
 import hashlib
 import io
-import math
 import os
 import posixpath
 import tempfile
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Literal, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import fsspec
 import xxhash
 from msgspec import UNSET, UnsetType
 
 from tokenloom.errors import DamagedError, RecipeError
-from tokenloom.storage import local, retry
+from tokenloom.storage import local, retry, s3
 from tokenloom.storage.retry import StoreError
+from tokenloom.storage.s3 import PART_BYTES, PARTS_AT_ONCE, Fence, Verb
 
 T = TypeVar("T")
-Verb = Literal["read", "written"]
-"""Whether a request changes the store. It completes the message "The store cannot be ..."."""
 
-PART_BYTES = 16 * 2**20
-_PARTS_AT_ONCE = 4
-_MOST_PARTS = 10_000
-_DELETES_AT_ONCE = 1000
 _SCRATCH = ".scratch"
-_LARGE_OBJECTS = ("aside", "mixtures", "pieces", "runs")
-_ABANDONED = timedelta(days=1)
 _FIRST_ANSWER_SECONDS = 15
-_S3_OPTIONS = {
-    "use_listings_cache": False,  # other processes write too
-    "max_concurrency": _PARTS_AT_ONCE,
-    # One quick second try spares a batch of requests for one that failed. Longer waits are `retry.Backoff`'s.
-    "config_kwargs": {
-        "retries": {"mode": "standard", "total_max_attempts": 2},
-        "read_timeout": 60,
-        "max_pool_connections": 32,
-        # Some servers reject botocore's optional checksums. Objects have their own.
-        "request_checksum_calculation": "when_required",
-        "response_checksum_validation": "when_required",
-    },
-}
+
+before_upload: ContextVar[Callable[[], object]] = ContextVar("before_upload", default=lambda: None)
+"""Is called when a task has its result on disk, and has only to store it. A worker can then begin its next task."""
 
 
 @dataclass(frozen=True)
@@ -80,28 +60,6 @@ class Checksum:
 
 
 @dataclass(frozen=True)
-class Fence:
-    """Keeps a run that lost its lease on `name` from changing the store. Whoever takes the lease creates `key`."""
-
-    name: str
-    key: str
-
-    def error(self) -> StoreError:
-        return StoreError(
-            f"Another run took the lease of {self.name} while this one was paused or cut off from the store, so this "
-            "one stores nothing more.\nLet the other run finish. If it has ended, run again."
-        )
-
-
-# The fences that bind this whole process, by the store's URL. `locks.py` maintains them.
-held_fences: defaultdict[str, set[Fence]] = defaultdict(set)
-abandoned_fences: defaultdict[str, set[Fence]] = defaultdict(set)
-
-before_upload: ContextVar[Callable[[], object]] = ContextVar("before_upload", default=lambda: None)
-"""Is called when a task has its result on disk, and has only to store it. A worker can then begin its next task."""
-
-
-@dataclass(frozen=True)
 class Store:
     """Reads and writes objects by key. It holds no connection, so it can be sent to any process.
 
@@ -112,7 +70,7 @@ class Store:
     url: str
     patience: float = field(default_factory=retry.default_patience, compare=False, repr=False)
     fences: tuple[Fence, ...] | None = field(default=None, compare=False, repr=False)
-    """What is checked before each change. None stands for the fences of this process's leases."""
+    """The fences that are checked before each change on S3. None stands for those of this process's leases."""
     piece_cache: str | None = field(default=None, compare=False, repr=False)
     """A folder in which the workers of one machine keep a copy of the pieces that they make."""
 
@@ -136,11 +94,7 @@ class Store:
 
     @property
     def fs(self) -> fsspec.AbstractFileSystem:
-        if self.is_folder:
-            return fsspec.filesystem("file")
-        s3 = fsspec.filesystem("s3", **_S3_OPTIONS)
-        s3.retries = 1
-        return s3
+        return fsspec.filesystem("file") if self.is_folder else s3.filesystem()
 
     def path(self, key: str) -> str:
         """Returns the key's path in `fs`."""
@@ -160,7 +114,7 @@ class Store:
         if self.is_folder:
             return os.path.isfile(self.path(key))
         try:
-            self._size(key)  # s3fs's own `isfile` answers False for a server that is down
+            self._bucket.size(key)  # s3fs's own `isfile` answers False for a server that is down
         except FileNotFoundError:
             return False
         return True
@@ -183,7 +137,7 @@ class Store:
     def read(self, key: str) -> bytes:
         if self.is_folder:
             return self._request("read", Path(self.path(key)).read_bytes)
-        return self._request("read", lambda: self.fs.cat_file(self.path(key), max_concurrency=1))
+        return self._request("read", lambda: self.fs.cat_file(self.path(key)))
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Reads (key, start, end) byte ranges, all at once on S3. A retry asks only for those that failed."""
@@ -214,36 +168,31 @@ class Store:
 
     def _read_in_parts(self, key: str) -> bytes:
         """Reads over several connections, with the object in memory only once."""
-        size, whole = self._size(key), io.BytesIO()
+        size, whole = self._bucket.size(key), io.BytesIO()
         parts = [(key, start, min(size, start + PART_BYTES)) for start in range(0, size, PART_BYTES)]
-        for first in range(0, len(parts), _PARTS_AT_ONCE):
-            whole.writelines(self.read_ranges(parts[first : first + _PARTS_AT_ONCE]))
+        for first in range(0, len(parts), PARTS_AT_ONCE):
+            whole.writelines(self.read_ranges(parts[first : first + PARTS_AT_ONCE]))
         return whole.getvalue()
 
     # Writing
 
     def write(self, key: str, data: bytes) -> Checksum:
-        self._put(data, key)
+        self._put(key, data)
         return Checksum.of_bytes(data)
-
-    def _put(self, data: bytes, key: str) -> None:
-        if self.is_folder:
-            self._request("written", lambda: local.write(self.path(key), data, self._scratch))
-        else:
-            self._upload(key, len(data), lambda size, start: data[start : start + size])
 
     def write_all(self, objects: Mapping[str, bytes | Path]) -> None:
         """Writes objects, and files from `staged`, in no order. On S3 the requests run side by side."""
-
-        def write(key: str) -> None:
-            if isinstance(content := objects[key], Path):
-                self._place(content, key)
-            else:
-                self._put(content, key)
-
         before_upload.get()()
         with ThreadPoolExecutor(len(objects)) as pool:
-            list((map if self.is_folder else pool.map)(write, objects))
+            list((map if self.is_folder else pool.map)(self._put, objects.keys(), objects.values()))
+
+    def _put(self, key: str, content: bytes | Path) -> None:
+        if not self.is_folder:
+            self._bucket.upload(key, content)
+        elif isinstance(content, Path):
+            self._request("written", lambda: local.place(content, self.path(key)))
+        else:
+            self._request("written", lambda: local.write(self.path(key), content, self._scratch))
 
     def create(self, key: str, data: bytes) -> bytes:
         """Writes the object only if it is absent, and returns what is stored: the first writer's bytes."""
@@ -279,39 +228,8 @@ class Store:
             with staged.open("rb") as file:
                 checksum = Checksum.of(file)
         before_upload.get()()
-        self._place(staged, key)
+        self._put(key, staged)
         return checksum
-
-    def _place(self, staged: Path, key: str) -> None:
-        if self.is_folder:
-            self._request("written", lambda: local.place(staged, self.path(key)))
-        else:
-            with staged.open("rb") as file:
-                self._upload(key, staged.stat().st_size, partial(os.pread, file.fileno()))
-
-    def _upload(self, key: str, size: int, read: Callable[[int, int], bytes], is_last_try: bool = False) -> None:
-        """Sends a large object in parts, each with its own retries. `read` takes a size and an offset."""
-        which, step = {"Key": self._name(key)}, max(PART_BYTES, math.ceil(size / _MOST_PARTS))
-        if size < 2 * step:
-            self._s3("written", "put_object", Body=read(size, 0), **which)
-            return
-        which["UploadId"] = self._s3("written", "create_multipart_upload", **which)["UploadId"]
-
-        def send(start: int) -> dict[str, Any]:
-            part = {"PartNumber": start // step + 1}
-            answer = self.unfenced._s3("written", "upload_part", Body=read(step, start), **part, **which)
-            return part | {"ETag": answer["ETag"]}
-
-        try:
-            with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
-                parts = list(pool.map(send, range(0, size, step)))
-            self._s3("written", "complete_multipart_upload", MultipartUpload={"Parts": parts}, **which)
-        except StoreError as error:
-            with suppress(StoreError):
-                self.without_retries.unfenced._s3("written", "abort_multipart_upload", **which)
-            if is_last_try or retry.s3_answer(error.__cause__ or error) != (404, "NoSuchUpload"):
-                raise
-            self._upload(key, size, read, is_last_try=True)  # a server that was restarted has forgotten the parts
 
     def write_parts(self, key: str, parts: Iterable[bytes | memoryview]) -> Checksum:
         """Writes gigabytes at the disk's speed. Joining the parts, and SHA-256, would each take longer."""
@@ -345,13 +263,9 @@ class Store:
         """Deletes every object below the folder."""
         if self.is_folder:
             self._request("written", lambda: local.remove_tree(self.path(folder)))
-            return
-        names = [self._name(f"{folder}/{key}") for key in self.keys(folder)]
-        for first in range(0, len(names), _DELETES_AT_ONCE):
-            objects = [{"Key": name} for name in names[first : first + _DELETES_AT_ONCE]]
-            answer = self._s3("written", "delete_objects", Delete={"Objects": objects, "Quiet": True})
-            for failed in answer.get("Errors", []):  # listed in a 200. Alone, each is retried or raises its cause.
-                self.delete(failed["Key"].removeprefix(self._name("")))
+        else:
+            for key in self.keys(folder):
+                self.delete(f"{folder}/{key}")
 
     def move_folder(self, folder: str, to: str, first: str, last: str) -> None:
         """Moves a folder. S3 copies all, then deletes from key `first` to key `last`, so that a crash loses nothing."""
@@ -368,23 +282,12 @@ class Store:
     def _copy(self, key: str, to: str) -> None:
         self._request("written", lambda: self.fs.cp_file(self.path(key), self.path(to)))
 
-    def sweep(self) -> int:
-        """Deletes what killed writers left, and returns its bytes. What a living writer holds is spared."""
-        freed = local.sweep_scratch(self._scratch)
+    def sweep(self) -> None:
+        """Deletes what killed writers left. What a living writer holds is spared."""
+        local.sweep_scratch(self._scratch)
         if not self.is_folder:
             with suppress(StoreError, FileNotFoundError):  # listing uploads takes a permission of its own
-                freed += self.without_retries._abort_abandoned_uploads()
-        return freed
-
-    def _abort_abandoned_uploads(self) -> int:
-        prefix, now, freed = self._name(""), datetime.now(UTC), 0
-        ours = tuple(f"{prefix}{folder}/" for folder in _LARGE_OBJECTS)
-        for upload in self._s3("read", "list_multipart_uploads", Prefix=prefix).get("Uploads", []):
-            if upload["Key"].startswith(ours) and now - upload.get("Initiated", now) > _ABANDONED:
-                which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
-                freed += sum(part["Size"] for part in self._s3("read", "list_parts", **which).get("Parts", []))
-                self._s3("written", "abort_multipart_upload", **which)
-        return freed
+                self.without_retries._bucket.abort_abandoned_uploads()
 
     # Checks before work starts
 
@@ -393,11 +296,11 @@ class Store:
         """Wraps a command's first use of the store: any failure is a `RecipeError`, and an outage is not waited out."""
         try:
             if not self.is_folder:
-                store, prefix = self.without_retries.unfenced, self._name("")
-                store._s3(verb, "list_objects_v2", Prefix=prefix, MaxKeys=1, timeout=_FIRST_ANSWER_SECONDS)
+                bucket = self.without_retries.unfenced._bucket
+                bucket.call(verb, "list_objects_v2", Prefix=bucket.prefix, MaxKeys=1, timeout=_FIRST_ANSWER_SECONDS)
             yield
         except StoreError as error:
-            raise RecipeError(str(error)) from None
+            raise RecipeError(error.cause, error.remedy) from None
         except Exception as error:
             if not isinstance(error, OSError) and not retry.is_s3_error(error):
                 raise
@@ -432,54 +335,19 @@ class Store:
 
     def _request(self, verb: Verb, request: Callable[[], T]) -> T:
         """Makes a request, and explains its failure. `request` looks up `fs`, so that a retry gets new credentials."""
-        fences = self._fences() if verb == "written" else ()
-
-        def fenced() -> T:
-            for fence in fences:  # at every try, since an outage may last longer than a lease
-                self._check_fence(fence)
-            return request()
-
+        if not self.is_folder:
+            return self._bucket.request(verb, request)
         try:
-            if self.is_folder:
-                return request()
-            return retry.with_retries(fenced, retry.Backoff(self.url, self.patience).wait)
-        except Exception as error:
+            return request()
+        except OSError as error:
             if verb == "read" and retry.is_absent_key(error):
                 raise
-            if self.is_folder and isinstance(error, OSError):
-                raise retry.folder_fault(error, self.url, verb) from error
-            is_known = isinstance(error, OSError | ValueError)  # a ValueError is a malformed endpoint
-            if not self.is_folder and (is_known or retry.is_s3_error(error) or retry.credential_fault(error)):
-                raise retry.s3_fault(error, self.url, verb) from error
-            raise
+            raise retry.folder_fault(error, self.url, verb) from error
+
+    @property
+    def _bucket(self) -> s3.Bucket:
+        name, _, prefix = self.path("").partition("/")
+        return s3.Bucket(self.url, name, prefix, self.patience, self._fences)
 
     def _fences(self) -> tuple[Fence, ...]:
-        return (*held_fences[self.url], *abandoned_fences[self.url]) if self.fences is None else self.fences
-
-    def _check_fence(self, fence: Fence) -> None:
-        try:
-            self.fs.cat_file(self.path(fence.key), max_concurrency=1)
-        except FileNotFoundError as error:
-            if retry.is_absent_key(error):
-                return
-            raise
-        raise fence.error()
-
-    def _s3(self, verb: Verb, operation: str, **arguments: Any) -> dict[str, Any]:
-        bucket = self.path("").partition("/")[0]
-        return self._request(verb, lambda: self.fs.call_s3(operation, Bucket=bucket, **arguments))
-
-    def _name(self, key: str) -> str:
-        """Returns the object's name within its bucket."""
-        return self.path(key).partition("/")[2]
-
-    def _size(self, key: str) -> int:
-        name = self._name(key)
-        try:
-            return self._s3("read", "head_object", Key=name)["ContentLength"]
-        except StoreError as error:
-            if retry.s3_answer(error.__cause__ or error) in ((400, "400"), (403, "403")):
-                self.without_retries._s3(
-                    "read", "get_object", Key=name, Range="bytes=0-0"
-                )  # its refusal gives the cause
-            raise
+        return (*s3.held_fences[self.url], *s3.abandoned_fences[self.url]) if self.fences is None else self.fences

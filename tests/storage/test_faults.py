@@ -22,7 +22,8 @@ from tokenloom.errors import DataError, RecipeError, TransientError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.retry import StoreError, s3_fault
 from tokenloom.storage.runs import RunFolder, TrainState
-from tokenloom.storage.store import PART_BYTES, Checksum, Store
+from tokenloom.storage.s3 import PART_BYTES
+from tokenloom.storage.store import Checksum, Store
 from tokenloom.tasks.common.tasks import retries_for
 from tokenloom.tasks.stages.checks import preflight
 
@@ -97,16 +98,12 @@ def test_a_missing_bucket_is_not_taken_for_a_missing_key(s3_server):
         Store("s3://no-such-bucket").delete("key")
 
 
-def test_a_key_that_a_bulk_delete_leaves_is_deleted_again_or_reported(proxy, bucket):
+def test_a_key_that_deleting_a_folder_leaves_is_reported(proxy, bucket):
     store = Store(f"{bucket}/ours")
     store.write("a/key", b"data")
-    left = b"<DeleteResult><Error><Key>ours/a/key</Key><Code>AccessDenied</Code></Error></DeleteResult>"
-    proxy.fault = lambda method, path: {"POST": left, "DELETE": 403}.get(method)
+    proxy.fault = lambda method, path: 403 if method == "DELETE" else None
     with pytest.raises(StoreError, match="s3:DeleteObject"):
         store.delete_folder("a")
-    proxy.fault = lambda method, path: {"POST": left.replace(b"AccessDenied", b"InternalError")}.get(method)
-    store.delete_folder("a")
-    assert store.keys("") == []
 
 
 def test_deleting_a_folder_takes_its_keys_literally(store):
@@ -257,9 +254,11 @@ def test_a_sweep_frees_a_killed_writers_file_and_spares_a_living_ones(store, tmp
     with subprocess.Popen([sys.executable, "-c", write, store.url], stdin=-1, stdout=-1, text=True) as writer:
         staged = Path(writer.stdout.readline().strip())
         (bystander := staged.with_name("tokenloom-notes")).write_text("kept")
-        assert (store.sweep(), staged.exists()) == (0, True)
+        store.sweep()
+        assert staged.exists()
         writer.kill()
-    assert (store.sweep(), staged.exists(), bystander.exists()) == (1234, False, True)
+    store.sweep()
+    assert (staged.exists(), bystander.exists()) == (False, True)
 
 
 def test_a_sweep_aborts_only_the_stores_own_old_uploads(bucket):
@@ -267,7 +266,7 @@ def test_a_sweep_aborts_only_the_stores_own_old_uploads(bucket):
     for key in ("ours/runs/a", "ours/notes", "ours2/runs/a"):  # moto dates every upload to 2010
         upload = store.fs.call_s3("create_multipart_upload", Key=key, **where)["UploadId"]
         store.fs.call_s3("upload_part", Key=key, UploadId=upload, PartNumber=1, Body=bytes(77), **where)
-    assert store.sweep() >= 77
+    store.sweep()
     left = store.fs.call_s3("list_multipart_uploads", **where)["Uploads"]
     assert sorted(upload["Key"] for upload in left) == ["ours/notes", "ours2/runs/a"]
 
