@@ -1,4 +1,4 @@
-"""Writes a model as the GGUF file that llama.cpp and Ollama run, in fp32.
+"""Writes a model as the GGUF file that llama.cpp and Ollama run, in fp32, with Ollama's Modelfile beside it.
 
 llama.cpp's own converter knows a tokenizer only by a hash of its ids, and so refuses a new one. Here the tokenizer is
 told by how it cuts text.
@@ -17,8 +17,8 @@ from torch import Tensor
 
 from tokenloom.errors import RecipeError
 from tokenloom.tasks.data.chat import Prompter
+from tokenloom.tasks.data.template import Template
 from tokenloom.tasks.data.tokenizer import prepend_scheme
-from tokenloom.tasks.export.ollama import modelfile
 from tokenloom.tasks.export.output import staged
 from tokenloom.tasks.mixture.tokenizer import SPLIT_PATTERN, first_token
 from tokenloom.tasks.model.config import ModelConfig
@@ -30,12 +30,13 @@ from tokenloom.tasks.train.tokenizer_files import without_legacy
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
 _LLAMA3_PATTERN = SPLIT_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _DEEPSEEK_PATTERNS = ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"]
-_SAMPLING_KEYS = {
-    "temperature": gguf.GGUFWriter.add_sampling_temp,
-    "top_k": gguf.GGUFWriter.add_sampling_top_k,
-    "top_p": gguf.GGUFWriter.add_sampling_top_p,
-    "min_p": gguf.GGUFWriter.add_sampling_min_p,
-    "repetition_penalty": gguf.GGUFWriter.add_sampling_penalty_repeat,
+# Each sampling setting of `generation_config.json`, with its writer in GGUF and its name in a Modelfile.
+_SAMPLING = {
+    "temperature": (gguf.GGUFWriter.add_sampling_temp, "temperature"),
+    "top_k": (gguf.GGUFWriter.add_sampling_top_k, "top_k"),
+    "top_p": (gguf.GGUFWriter.add_sampling_top_p, "top_p"),
+    "min_p": (gguf.GGUFWriter.add_sampling_min_p, "min_p"),
+    "repetition_penalty": (gguf.GGUFWriter.add_sampling_penalty_repeat, "repeat_penalty"),
 }
 _FIM_KEYS = {
     "fim_prefix": gguf.Keys.Tokenizer.FIM_PRE_ID,
@@ -44,6 +45,13 @@ _FIM_KEYS = {
     "repo_name": gguf.Keys.Tokenizer.FIM_REP_ID,
     "file_sep": gguf.Keys.Tokenizer.FIM_SEP_ID,
 }
+_CONTENT = "\ue000"
+_GO_CHAT = (
+    "{{ if .System }}%s{{ .System }}%s{{ else }}%s{{ end }}"
+    "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+    '{{ if eq .Role "user" }}{{ .Content }}{{ if $last }}%s{{ else }}%s{{ end }}'
+    '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}%s{{ end }}{{ end }}{{ end }}'
+)
 
 
 def export_gguf(source: ModelSource, prompter: Prompter, name: str, path: Path) -> list[str]:
@@ -63,7 +71,7 @@ def export_gguf(source: ModelSource, prompter: Prompter, name: str, path: Path) 
     if added and "file_sep" in tokens and not isinstance(source, Pretrained):
         warnings.append(f"llama.cpp's /infill puts {added} between a file's name and its prefix, and training did not.")
     with staged([path, modelfile_of(path)]) as (file, for_ollama):
-        for_ollama.write_text(modelfile(path.name, prompter, tokens, first, added), "utf-8")
+        for_ollama.write_text(_modelfile(path.name, prompter, tokens, first, added), "utf-8")
         for tensor_name, tensor in _tensors(read_decoder(source, config)):
             writer.add_tensor(tensor_name, tensor.contiguous().numpy())
         try:
@@ -163,8 +171,9 @@ def _add_prompting(writer: gguf.GGUFWriter, prompter: Prompter, tokens: dict[str
         writer.add_uint32(key, number)
     for role in filter(tokens.get, _FIM_KEYS):
         writer.add_uint32(_FIM_KEYS[role], entries[tokens[role]])
-    for key in filter(prompter.sampling.__contains__, _SAMPLING_KEYS):
-        _SAMPLING_KEYS[key](writer, prompter.sampling[key])
+    for key, (add, _) in _SAMPLING.items():
+        if key in prompter.sampling:
+            add(writer, prompter.sampling[key])
     if template:
         writer.add_chat_template(template.ending_with(prompter.vocabulary.decode([prompter.eos_id])).without_marks)
     return added
@@ -191,6 +200,42 @@ def _pre_tokenizer(parsed: dict[str, Any]) -> str:
                 if [each.get("pattern") for each in splits] == [{"Regex": each} for each in _DEEPSEEK_PATTERNS]:
                     return "deepseek-coder"
     raise _cannot(f"a tokenizer with the pre-tokenizer {json.dumps(cutting)} and ignore_merges {takes_whole_words}")
+
+
+def _modelfile(gguf_name: str, prompter: Prompter, tokens: dict[str, str], first: str, added: str) -> str:
+    """Returns the Modelfile. A text opens with the token `first`, and Ollama itself puts `added` before a prompt."""
+    opening = first.removeprefix(added)
+    template = _go_template(prompter.formatter.template, added) if prompter.chat else opening + "{{ .Prompt }}"
+    if not template:
+        return f'# The chat template has no form in Go, and so needs Ollama 0.30.\nFROM "./{gguf_name}"\n'
+    if {"fim_prefix", "fim_suffix", "fim_middle"} <= tokens.keys():
+        header = f"{tokens['file_sep']}filename\n" if "file_sep" in tokens else ""
+        gap = "{fim_prefix}{{{{ .Prompt }}}}{fim_suffix}{{{{ .Suffix }}}}{fim_middle}".format_map(tokens)
+        template = "{{ if .Suffix }}" + opening + header + gap + "{{ else }}" + template + "{{ end }}"
+    settings = {"repetition_penalty": 1} | prompter.sampling  # Ollama's own default is a penalty
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{template}"""']
+    lines += [f'PARAMETER stop "{prompter.vocabulary.decode([each])}"' for each in prompter.stop_ids]
+    lines += [f"PARAMETER {name} {settings[key]}" for key, (_, name) in _SAMPLING.items() if key in settings]
+    return "\n".join(lines) + "\n"
+
+
+def _go_template(template: Template, added: str) -> str | None:
+    """Returns the chat template in Go, which Ollama needs before 0.30. It is made of the texts between the turns."""
+
+    def around(*roles: str) -> list[str] | None:
+        """Returns the texts before, between and after such turns, unless the template refuses or drops one."""
+        try:
+            text = template.render([{"role": role, "content": _CONTENT} for role in roles], True).removeprefix(added)
+        except Exception:  # a template is a program
+            return None
+        texts = re.sub('[{"]', lambda found: f'{{{{ "\\x{ord(found[0]):x}" }}}}', text).split(_CONTENT)
+        return texts if len(texts) == len(roles) + 1 else None
+
+    if not (turns := around("user", "assistant", "user")):
+        return None
+    start, after_user, after_answer, prompt = turns
+    before_system, after_system, _ = around("system", "user") or (start, "\n\n", "")
+    return _GO_CHAT % (before_system, after_system, start, prompt, after_user, after_answer)
 
 
 def _cannot(what: str) -> RecipeError:

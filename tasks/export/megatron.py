@@ -5,8 +5,8 @@ bytes, and its number. Megatron does its own blending and shuffling, so the mixt
 """
 
 import json
-import os
 import struct
+from array import array
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _TYPE_CODES = {"<u2": 8, "<i4": 4}
 
 
 def export_megatron(mixture: MixtureFolder, folder: Path) -> dict[Path, int]:
-    """Also writes the tokenizer. Returns each source's path without its extension, and its tokens."""
+    """Writes the sources and the tokenizer. Returns each source's path without its extension, and its tokens."""
     manifest = mixture.finished_manifest()
     tokenizer = mixture.store.read_checked(mixture.tokenizer_key, manifest.tokenizer)
     vocabulary = Vocabulary(tokenizer)
@@ -35,32 +35,28 @@ def export_megatron(mixture: MixtureFolder, folder: Path) -> dict[Path, int]:
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": vocabulary.names["end_of_text"]}
     whole = {"tokenizer.json": tokenizer, "tokenizer_config.json": json.dumps(config).encode()}
     names = [f"{source}.{kind}" for source in manifest.quotas for kind in ("bin", "idx")] + list(whole)
-    ends = {source: [np.array([quota])] for source, quota in manifest.quotas.items()}  # the quota cuts a document
+    bounds = {source: array("q", [0, quota]) for source, quota in manifest.quotas.items()}  # a quota cuts a document
     shards = Prefetcher(lambda number: checked_shard(mixture, manifest, number), len(manifest.shards), 1)
     with staged([folder / name for name in names]) as paths, closing(shards), ExitStack() as held:
-        path_of, bar = dict(zip(names, paths, strict=True)), progress("export", len(manifest.shards), "shards")
+        path_of = dict(zip(names, paths, strict=True))
         files = {source: held.enter_context(path_of[f"{source}.bin"].open("wb")) for source in manifest.quotas}
-        advance = held.enter_context(bar).advance
+        bar = held.enter_context(progress("export", len(manifest.shards), "shards"))
         for rows in map(shards.__getitem__, range(len(manifest.shards))):
             for index, (number, offset) in enumerate(zip(rows.source.tolist(), rows.offset.tolist(), strict=True)):
-                file = files[rows.names[number]]
-                file.seek(offset * dtype.itemsize, os.SEEK_SET)
-                file.write(rows.ids[index][1:].astype(dtype).tobytes())  # the first id is the last of another row
-            at = np.flatnonzero(rows.ids.values == manifest.end_of_text)
-            row = np.searchsorted(rows.ids.bounds, at, "right") - 1
-            for source, found in ends.items():
-                is_its = rows.source[row] == rows.names.index(source)
-                found.append((rows.offset[row] + at - rows.ids.bounds[row])[is_its])
-            advance()
-        for source, found in ends.items():
-            path_of[f"{source}.idx"].write_bytes(_index(np.unique(np.concatenate([[0], *found])), dtype))
+                source, ids = rows.names[number], rows.ids[index][1:]  # the first id is the last of another row
+                files[source].seek(offset * dtype.itemsize)
+                files[source].write(ids.astype(dtype).tobytes())
+                bounds[source].extend(offset + 1 + np.flatnonzero(ids == manifest.end_of_text))
+            bar.advance()
+        for source, found in bounds.items():
+            path_of[f"{source}.idx"].write_bytes(_index(np.unique(found), dtype))
         for name, data in whole.items():
             path_of[name].write_bytes(data)
     return {folder / source: quota for source, quota in manifest.quotas.items()}
 
 
 def _index(bounds: Indexes, dtype: np.dtype[Any]) -> bytes:
-    """Each document is one sequence."""
+    """Returns the content of an .idx file, in which each document is one sequence."""
     header = struct.pack("<QBQQ", _VERSION, _TYPE_CODES[dtype.str], len(bounds) - 1, len(bounds))
     columns = np.diff(bounds).astype("<i4"), (bounds[:-1] * dtype.itemsize).astype("<i8"), np.arange(len(bounds))
     return b"".join([_MAGIC, header, *(each.tobytes() for each in columns)])

@@ -15,12 +15,6 @@ _EXPORTED = ".tokenloom-exported"
 """A file beside the exports, with a line for the digest of each."""
 
 
-def local_path(option: str, given: str) -> Path:
-    if not given or "://" in given:
-        raise RecipeError(f"{option} is {given!r}. Give a path on this machine.")
-    return Path(given).expanduser().absolute()
-
-
 @contextmanager
 def staged(paths: Sequence[Path]) -> Iterator[list[Path]]:
     """Yields a scratch file for each path in one folder. They get their names once the block has filled them all."""

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -35,17 +36,22 @@ def export(
         _export_mixture(loaded, megatron)
 
 
+def _local_path(option: str, given: str) -> Path:
+    if not given or "://" in given:
+        raise RecipeError(f"{option} is {given!r}. Give a path on this machine.")
+    return Path(given).expanduser().absolute()
+
+
 def _export_model(recipe: "Recipe", stage: str | None, file: str) -> None:
     from tokenloom.configs.schema import VISION_STAGES
     from tokenloom.storage.runs import run_folder
-    from tokenloom.tasks.export.output import local_path
     from tokenloom.tasks.model.sources import Pretrained
     from tokenloom.tasks.train.start import Start, finished_stage
     from tokenloom.tasks.train.tokenizer_files import start_prompter
 
     if not find_spec("gguf"):
         raise RecipeError("--gguf needs the package `gguf`. Install Tokenloom with its extra `gguf`.")
-    path = local_path("--gguf", file)
+    path = _local_path("--gguf", file)
     source: Start
     if recipe.model.load and (stage == "loaded" or not (stage or recipe.model_stages)):
         stage, source = "loaded", Pretrained(recipe.model.load, recipe.model.revision)
@@ -65,11 +71,10 @@ def _export_model(recipe: "Recipe", stage: str | None, file: str) -> None:
 def _export_mixture(recipe: "Recipe", folder: str) -> None:
     from tokenloom.storage.mixtures import mixture_folder
     from tokenloom.tasks.export.megatron import export_megatron
-    from tokenloom.tasks.export.output import local_path
     from tokenloom.tasks.stages.registry import required_stage
 
     required_stage(recipe, "mixture")
-    tokens = export_megatron(mixture_folder(recipe), path := local_path("--megatron", folder))
+    tokens = export_megatron(mixture_folder(recipe), path := _local_path("--megatron", folder))
     total = sum(tokens.values())
     blend = [word for prefix, count in tokens.items() for word in (f"{count / total:g}", str(prefix))]
     print(f"Wrote {total:,} tokens and their tokenizer to {folder}. To blend them as the mixture does, give Megatron:")
