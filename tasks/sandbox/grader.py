@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from multiprocessing.connection import Pipe
 from pathlib import Path
+from weakref import WeakSet
 
 from tokenloom.errors import RecipeError
 
@@ -59,7 +60,7 @@ class Verdict:
     share: float = field(default=0.0, compare=False)
     """The share of tests that passed if it was asked for, and otherwise 0 or 1. It is 1 only if `passed`."""
     cpu_seconds: float = field(default=0.0, compare=False, repr=False)
-    """The most that one process took."""
+    """The most CPU time that one process took."""
 
 
 class GraderFault(RuntimeError):
@@ -72,9 +73,9 @@ class Sandbox(AbstractContextManager["Sandbox"]):
     def __init__(self, limits: Limits, isolated: bool = True, packages: Sequence[str] = ()) -> None:
         self.limits, self.isolated, self.packages = limits, isolated, tuple(packages)
         self._lock = threading.Lock()
-        self._servers: set[_Server] = set()
+        self._servers: WeakSet[_Server] = WeakSet()
         self._idle: defaultdict[tuple[str, ...], list[_Server]] = defaultdict(list)
-        """By the packages that only their tests may import."""
+        """The servers that wait for work, by the packages that only their tests may import."""
         self._closed = False
 
     def __exit__(self, *_: object) -> None:
@@ -89,9 +90,9 @@ class Sandbox(AbstractContextManager["Sandbox"]):
         """
         limits = limits or self.limits
         if isinstance(suite, Suite):
-            kind = tuple(name for name in suite.packages if name == "pytest" or name not in self.packages)
+            packages = tuple(name for name in suite.packages if name == "pytest" or name not in self.packages)
             job = {"program": program, "share": share, "prompt": prompt, **asdict(suite)}
-            return self._ask(kind, limits, job, is_script=False)
+            return self._ask(packages, limits, job, is_script=False)
         verdicts, earned, free = [], 0, 0
         for given, expected in suite.pairs:
             verdicts.append(last := self._ask((), limits, [program, given, expected, suite.tolerance], is_script=True))
@@ -106,17 +107,15 @@ class Sandbox(AbstractContextManager["Sandbox"]):
             return Verdict(False, failed.reason, earned / (len(suite.pairs) - free) if share else 0.0, seconds)
         return Verdict(True, PASSED, 1.0, seconds)
 
-    def _ask(self, kind: tuple[str, ...], limits: Limits, job: object, is_script: bool) -> Verdict:
-        server = self._take(kind)
+    def _ask(self, test_packages: tuple[str, ...], limits: Limits, job: object, is_script: bool) -> Verdict:
+        server = self._take(test_packages)
         try:
             verdict = server.grade(json.dumps(job).encode(), is_script, limits)
         except BaseException:
             server.stop()
-            with self._lock:
-                self._servers.discard(server)
             raise
         with self._lock:
-            self._idle[kind].append(server)
+            self._idle[test_packages].append(server)
         return verdict
 
     def close(self) -> None:
@@ -125,19 +124,17 @@ class Sandbox(AbstractContextManager["Sandbox"]):
             self._closed = True
             for server in self._servers:
                 server.stop()
-            self._servers.clear()
             self._idle.clear()
 
-    def _take(self, kind: tuple[str, ...]) -> "_Server":
+    def _take(self, test_packages: tuple[str, ...]) -> "_Server":
         with self._lock:
             if self._closed:
                 raise GraderFault("The sandbox is closed.")
-            while self._idle[kind]:
-                if (server := self._idle[kind].pop()).process.poll() is None:
+            while self._idle[test_packages]:
+                if (server := self._idle[test_packages].pop()).process.poll() is None:
                     return server
-                self._servers.discard(server)
             try:
-                server = _Server(self.isolated, _imports(self.packages, kind))
+                server = _Server(self.isolated, _imports(self.packages, test_packages))
             except OSError as error:
                 raise GraderFault(f"The sandbox could not start: {error}.") from error
             self._servers.add(server)
@@ -180,7 +177,7 @@ class _Server:
                 # Wakes the server, which leaves the job for the judge to read.
                 self._pipe.send_bytes(json.dumps([is_script, asdict(limits)]).encode())
                 self._pipe.send_bytes(job)
-            if not self._pipe.poll(min(3 * limits.patience, _LONGEST_POLL)):
+            if not self._pipe.poll(min(3 * limits.starved_seconds, _LONGEST_POLL)):
                 raise GraderFault("The sandbox's server stopped answering.")
             reply = json.loads(self._pipe.recv_bytes())
         except (EOFError, OSError) as error:

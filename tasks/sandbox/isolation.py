@@ -67,21 +67,21 @@ class Limits:
     threads: int = 64
 
     def __post_init__(self) -> None:
-        if not all(0 < value < math.inf for value in (self.cpu_seconds, self.output_mb, self.backstop)):
+        if not all(0 < value < math.inf for value in (self.cpu_seconds, self.output_mb, self.idle_seconds)):
             raise ValueError("cpu_seconds, output_mb and wall_seconds must be positive")
         if self.memory_mb < 64:
             raise ValueError("memory_mb must be at least 64, or the interpreter itself does not fit")
 
     @property
-    def backstop(self) -> float:
+    def idle_seconds(self) -> float:
         """The seconds for which a sample may sleep or block. Waiting for a core does not count."""
         default = max(10.0, min(10 * self.cpu_seconds, 30 + self.cpu_seconds))
         return default if self.wall_seconds is None else self.wall_seconds
 
     @property
-    def patience(self) -> float:
+    def starved_seconds(self) -> float:
         """The seconds after which a sample that has reached no limit counts as starved."""
-        return 30 + 20 * self.backstop
+        return 30 + 20 * self.idle_seconds
 
     def impose(self, package_bytes: int = 0) -> None:
         """Limits the calling process. The address space of its preloaded packages comes on top of `memory_mb`."""

@@ -1,7 +1,7 @@
 """The process that runs the tests and forms the verdict.
 
 `judge` runs a suite, and `judge_script` a script. Both reach the candidate only through a `Link`, which carries plain
-data, with a `Remote` standing for any other object. `Tally` counts the tests that pass, for partial credit.
+data, with a `Remote` standing for any other object. `Scoreboard` counts the tests that pass, for partial credit.
 """
 
 import ast
@@ -36,7 +36,7 @@ _CHECKER = re.compile(r"assert(?!ion)\w+|fail|raises|warns|exit")
 _WORD = re.compile(r"-?\d+|[^\W\d]\w*")
 
 
-def judge(link: "Link", tally: "Tally", program: str, share: bool, prompt: str, **suite: Any) -> str:
+def judge(link: "Link", scoreboard: "Scoreboard", program: str, share: bool, prompt: str, **suite: Any) -> str:
     """Runs a suite against the program, and returns the verdict's reason. `suite` holds the fields of a `Suite`."""
     module = sys.modules[SUITE] = ModuleType(SUITE)
     solution = sys.modules[SOLUTION] = ModuleType(SOLUTION)
@@ -48,7 +48,8 @@ def judge(link: "Link", tally: "Tally", program: str, share: bool, prompt: str, 
         if missing := [name for name in names if name not in defined]:
             return f"missing {missing[0]}"
         vars(solution).update({name: defined[name] for name in names})
-        for source in (suite["setup"], tally.instrument(suite["tests"], module, prompt) if share else suite["tests"]):
+        tests = scoreboard.instrument(suite["tests"], module, prompt) if share else suite["tests"]
+        for source in (suite["setup"], tests):
             # Bound twice: the setup may use these names, and may also define stubs of them.
             vars(module).update({name: defined[name] for name in names})
             exec(compile(source, "<tests>", "exec"), vars(module))
@@ -56,11 +57,11 @@ def judge(link: "Link", tally: "Tally", program: str, share: bool, prompt: str, 
             from .runner import Runner
 
             is_tested = link.requests > 1  # by the module's own statements
-            if not (Runner(tally).run(share) or is_tested):
+            if not (Runner(scoreboard).run(share) or is_tested):
                 return "broken tests: none ran that could fail"
     except BaseException as error:
-        return _reason(tally.failure or error)
-    return _reason(tally.failure) if tally.failure else PASSED
+        return _reason(scoreboard.failure or error)
+    return _reason(scoreboard.failure) if scoreboard.failure else PASSED
 
 
 def judge_script(link: "Link", program: str) -> str:
@@ -187,7 +188,7 @@ class Remote:
     __hash__ = object.__hash__
 
 
-class Tally:
+class Scoreboard:
     """Counts the tests that pass, in memory shared with the server, so that the count outlives a killed judge."""
 
     def __init__(self) -> None:

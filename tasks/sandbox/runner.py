@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from .judge import SUITE, Remote, Tally
+from .judge import SUITE, Remote, Scoreboard
 
 # These plugins write files, or only prepare output that nobody reads.
 _LEFT_OUT = ("cacheprovider", "capture", "faulthandler", "logging", "threadexception", "unraisableexception")
@@ -29,10 +29,10 @@ class _Module(pytest.Module):
 
 
 class Runner:
-    """A plugin that tells the tally each outcome. A function or method is one test, however many its parameters."""
+    """A plugin that tells the scoreboard each outcome. A function or method is one test, with all its parameters."""
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+    def __init__(self, scoreboard: Scoreboard) -> None:
+        self._scoreboard = scoreboard
         self._last: dict[str, pytest.Item] = {}
         self._counted: set[str] = set()
 
@@ -44,10 +44,10 @@ class Runner:
             raise pytest.Collector.CollectError
         _CONFIG.hook.pytest_collection_modifyitems(session=_SESSION, config=_CONFIG, items=items)
         self._last = {_name(item): item for item in items}
-        self._tally.tests.update(self._last)
-        self._tally.store()
+        self._scoreboard.tests.update(self._last)
+        self._scoreboard.store()
         for item, following in zip(items, [*items[1:], None], strict=False):
-            if share or not self._tally.failure:
+            if share or not self._scoreboard.failure:
                 _CONFIG.hook.pytest_runtest_protocol(item=item, nextitem=following)
         return bool(self._counted)
 
@@ -61,11 +61,11 @@ class Runner:
         report, name = (yield), _name(item)
         if report.failed:
             error = call.excinfo and call.excinfo.value
-            self._tally.fail(name, error if isinstance(error, Exception) else AssertionError())
+            self._scoreboard.fail(name, error if isinstance(error, Exception) else AssertionError())
         if report.failed or (call.when == "call" and report.passed and not hasattr(report, "wasxfail")):
             self._counted.add(name)
         if call.when == "teardown" and item is self._last[name]:
-            self._tally.end(name, counts=name in self._counted)
+            self._scoreboard.end(name, counts=name in self._counted)
         return report
 
 

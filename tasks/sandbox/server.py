@@ -25,7 +25,7 @@ from typing import IO, NoReturn
 from . import plain
 from .candidate import answer
 from .isolation import MAX_FILES, MB, Isolation, Limits, die_with
-from .judge import EXITED, PASSED, WRONG, Link, Tally, judge, judge_output, judge_script
+from .judge import EXITED, PASSED, WRONG, Link, Scoreboard, judge, judge_output, judge_script
 
 TICK = 0.05
 # The first row is slow to import. The second links to shared libraries, which a confined process cannot open.
@@ -71,7 +71,7 @@ class Packages:
     of_answers: tuple[str, ...] = ()
     only_of_tests: tuple[str, ...] = ()
     address_space: int = 0
-    """The bytes that they take, which do not count against a program's memory limit."""
+    """The bytes that the packages take, which do not count against a program's memory limit."""
 
     @classmethod
     def load(cls, of_answers: Sequence[str], of_tests: Sequence[str], folders: Sequence[str]) -> "Packages":
@@ -145,7 +145,7 @@ class Server:
     candidate_isolation: Isolation | None
     judge_isolation: Isolation | None
     limits: Limits = field(default_factory=Limits)
-    """Those of the sample that is being graded."""
+    """The limits of the sample that is being graded."""
 
     def serve(self) -> NoReturn:
         while True:
@@ -162,11 +162,11 @@ class Server:
             ours, theirs = Pipe()
             with ours, theirs:
                 candidate = stack.enter_context(self._fork(partial(self._candidate, streams), theirs, folder))
-                tally = stack.enter_context(closing(Tally()))  # Made only now, so that the candidate lacks it.
-                work = partial(self._judge_script, streams) if is_script else partial(self._judge, tally)
+                scoreboard = stack.enter_context(closing(Scoreboard()))  # Made now, so that the candidate lacks it.
+                work = partial(self._judge_script, streams) if is_script else partial(self._judge, scoreboard)
                 tester = stack.enter_context(self._fork(work, ours, folder))
             reason = self._wait(candidate, tester, (PASSED, WRONG) if is_script else (EXITED,))
-            share = tally.share()
+            share = scoreboard.share()
         seconds = max(candidate.cpu_seconds, tester.cpu_seconds)
         return {"reason": self._explain(reason, candidate, tester), "share": share, "cpu_seconds": seconds}
 
@@ -201,7 +201,7 @@ class Server:
         """Waits, and returns the limit that was reached first, if any. Raises if the children were starved."""
         # Ticks are counted and no clock is read, so that time spent suspended is not held against a sample.
         asleep, before = 0.0, None
-        for _ in range(round(self.limits.patience / TICK)):
+        for _ in range(round(self.limits.starved_seconds / TICK)):
             if happened(TICK):
                 return None
             self._require_parent()
@@ -211,7 +211,7 @@ class Server:
             # A thread in any other state is running, or is kept from it by the machine.
             if now == before and all(state in b"SZ" for threads in now for state, _ in threads):
                 asleep += TICK
-            if asleep >= self.limits.backstop:
+            if asleep >= self.limits.idle_seconds:
                 return "time limit"
             before = now
         raise OSError("a program was starved of CPU time by other work")
@@ -251,12 +251,12 @@ class Server:
         report.close()
         answer(pipe)
 
-    def _judge(self, tally: Tally, pipe: Connection, report: Connection) -> NoReturn:
+    def _judge(self, scoreboard: Scoreboard, pipe: Connection, report: Connection) -> NoReturn:
         finish = partial(_finish, report)
         # Read here and never by the server, so that no candidate finds expected values in the memory it inherits.
         job = json.loads(self.client.recv_bytes())
         self._confine(self.judge_isolation, pipe, report)
-        finish(judge(Link(pipe, self.limits.memory_mb * MB, finish), tally, **job))
+        finish(judge(Link(pipe, self.limits.memory_mb * MB, finish), scoreboard, **job))
 
     def _judge_script(self, streams: Sequence[int], pipe: Connection, report: Connection) -> NoReturn:
         def finish(reason: str) -> NoReturn:

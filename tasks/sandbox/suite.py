@@ -48,7 +48,7 @@ class Suite:
     allows_method: bool = False
     """As on LeetCode: a name may be a method of `Solution`, and the usual modules need no import."""
     packages: tuple[str, ...] = ()
-    """Those of `TEST_PACKAGES` that it needs. With pytest, that then runs whatever it collects."""
+    """The `TEST_PACKAGES` that the tests need. If pytest is among them, it runs the tests that it collects."""
     can_fail: bool = True
     """False if nothing that runs asserts or raises, or if the tests replace the answer with their own."""
 
@@ -135,7 +135,7 @@ class Suite:
 
 @dataclass(frozen=True)
 class Pairs:
-    """Each is a test: what a script reads on standard input, and what it must print."""
+    """A script's tests. Each pair is what the script reads on standard input, and what it must print."""
 
     pairs: tuple[tuple[str, str], ...]
     tolerance: float = 0.0

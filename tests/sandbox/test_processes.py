@@ -80,9 +80,8 @@ def test_killed_process_is_a_fault_and_the_next_grade_works(has_landlock, starte
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_program_that_is_kept_from_running_gets_its_verdict_later_or_none(has_landlock, started, monkeypatch):
-    monkeypatch.setattr(
-        grader, "LAUNCH", grader.LAUNCH.replace("main(", "import sandbox; sandbox.isolation.Limits.patience = 3\nmain(")
-    )
+    patch = "import sandbox; sandbox.isolation.Limits.starved_seconds = 3\nmain("
+    monkeypatch.setattr(grader, "LAUNCH", grader.LAUNCH.replace("main(", patch))
     busy = "import time\nwhile time.process_time() < 0.5: pass\nf = 1"
     with ThreadPoolExecutor(1) as pool, Sandbox(Limits(wall_seconds=0.2), has_landlock) as sandbox:
         future = pool.submit(sandbox.grade, busy, RUNS)

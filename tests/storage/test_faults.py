@@ -275,10 +275,13 @@ def test_a_sweep_aborts_only_the_stores_own_old_uploads(bucket):
     ("error", "retries"),
     [
         (EndpointConnectionError(endpoint_url="http://127.0.0.1"), 6),
-        (TransientError(), 3),
+        (TransientError(""), 3),
         (OSError(errno.EIO, "Input/output error"), 3),
         (OSError(errno.ENOSPC, "No space left on device"), 0),
-        *((lasting, 0) for lasting in (NoCredentialsError(), PermissionError(), DataError(), StoreError(), KeyError())),
+        *(
+            (lasting, 0)
+            for lasting in (NoCredentialsError(), PermissionError(), DataError(""), StoreError(""), KeyError())
+        ),
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, Exception) else value,
 )
