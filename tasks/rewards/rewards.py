@@ -80,7 +80,7 @@ class Rewards(ExitStack):
         return found
 
     def run_tests(self, problem: Problem, program: str, allowance: Allowance) -> Verdict:
-        """Runs a program in the sandbox. A limit that the problem's set or the sandbox names replaces the allowance's."""
+        """Grades a program. A limit that the problem's set or the sandbox names replaces the allowance's."""
         assert isinstance(problem.tests, Suite | Pairs)
         sandbox, by_share = self.sandbox, self._block.tests == "share"
         limits = Limits(sandbox.cpu_seconds or allowance.cpu_seconds, sandbox.memory_mb or allowance.memory_mb)
