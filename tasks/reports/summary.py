@@ -11,7 +11,7 @@ from statistics import fmean, variance
 
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.storage.batches import BatchFolder, Update, read_problem_counts
-from tokenloom.storage.evaluations import Change
+from tokenloom.storage.evaluations import Change, Score
 from tokenloom.storage.runs import RunFolder, Tally, TrainState, read_prepared, recipe_key
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import Columns, columns, counted, escaped, fenced, paragraph, printable, table
@@ -64,16 +64,17 @@ def summary_page(recipe: Recipe, done: Sequence[Stage], problem: str | None = No
 
 def headline(stage: Stage) -> list[str]:
     """Returns the result of a run that ends with the stage. Figures come first, since the UI cuts a line short."""
+    name, scores, caveats = stage.name, tuple[Score, ...](), 0
     if isinstance(stage, EvaluateStage) and (evaluation := stage.folder.evaluation()):
-        name, scores, caveats = (last := evaluation.models[-1]).name, last.scores, last.caveats
+        last = evaluation.models[-1]
+        name, scores, caveats = last.name, last.scores, len(last.caveats)
     elif isinstance(stage, TrainingStage):
-        state = stage.folder.finished_model().standing
-        name, scores, caveats = stage.name, held_out_scores(stage.name, state.held_out[-1]), ()
-    else:
+        scores = held_out_scores(name, stage.folder.finished_model().standing.held_out[-1])
+    if not scores:
         return stage_summary(stage)[:1]
     rates = [f"{each.value:.1%} {each.name}" for each in scores if each.interval]
     lines = [f"Scores of {name}", *(rates or (f"{each} {each.name}" for each in scores))]
-    return [*lines, f"Open this for {counted(len(caveats), 'caveats')}."] if caveats else lines
+    return [*lines, f"Open this for {counted(caveats, 'caveats')}."] if caveats else lines
 
 
 def stored_recipe(recipe: Recipe) -> str:
@@ -145,12 +146,12 @@ def _training(stage: TrainingStage, state: TrainState) -> Iterator[str]:
         # The evaluation measures bits per byte on plain text, and a summary has one value for each figure.
         if not (each.name.startswith(TRAINERS_BITS) and stage.recipe.measures_held_out)
     ]
+    if not rows:
+        yield "  Nothing was held out to measure. Raise `holdout`, or add data."
     if isinstance(stage, RlStage):
         yield from _rl(stage, state, rows)
     elif rows:
         yield columns([("", "before", "after"), *rows])
-    if not rows:
-        yield "  Nothing was held out to measure. Raise `holdout`, or add data."
     if sizes := ", ".join(f"{count:,} tokens of {name}" for name, count in state.held_out[-1].tokens.items()):
         yield f"  Measured on {sizes}."
     if isinstance(stage, PretrainStage):

@@ -36,8 +36,8 @@ def pretrain(recipe, until=None):
 def test_a_restart_is_refused_while_another_run_has_not_finished_with_what_it_would_move(home, restart, start):
     pretrain(other(home, "second", f"pretrain.from={start}"), until=6)
     before, recipe = snapshot(home / "store/runs"), resolve(project(home), restart)
-    for attempt in (lambda: preflight(recipe, ["sft"], restart), stage_of(recipe, restart).restart):
-        with pytest.raises(RecipeError, match=f"--restart {restart} would take away what second/pretrain builds on"):
+    for attempt in (lambda: preflight(recipe, ["sft"], restart), lambda: set_aside(recipe, restart)):
+        with pytest.raises(RecipeError, match=f"{restart} would take away what second/pretrain builds on"):
             attempt()
     assert snapshot(home / "store/runs") == before and stage_of(recipe, "mixture").is_done()
 
