@@ -50,7 +50,7 @@ def work(config: ModelConfig, rows: int, recomputes: bool | None) -> None:
     )
     ids = np.random.default_rng(0).integers(1, config.vocab_size, (2 * rows, config.context + 1), np.int32)
     engine.step(engine.split(Batch.of(Ragged.of(list(ids[:rows])), 0)), 1e-4)
-    _held = HostCopy.of(model, engine.optimizers, engine.ranks)
+    _held = HostCopy(model, engine.optimizers, engine.ranks)
     engine.step(engine.split(Batch.of(Ragged.of(list(ids)), 0)), 1e-4)
 
 

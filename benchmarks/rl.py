@@ -189,7 +189,7 @@ def weights(recipe: str, batches: int) -> dict[str, float]:
         scores = [TrajectoryScore(each.group_id, each.sample, each.sample, "") for each in folder.trajectories()]
         folder.write_scores(scores)
         trainer.train(batch)
-        trainer._wait_for_checkpoint()
+        trainer.writer.wait()
     return dict(found) | {"checkpoint": sum(each.size for each in grpo.folder.checkpoint(batches).files.values())}
 
 

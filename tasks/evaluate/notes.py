@@ -19,8 +19,14 @@ from tokenloom.tasks.data.decontaminate import Match, ProblemIndex, stored_probl
 from tokenloom.tasks.data.problem_sets import ProblemSet
 from tokenloom.tasks.evaluate.inputs import Source, block_of
 from tokenloom.tasks.evaluate.measure import NO_ROOM
-from tokenloom.tasks.train.lineage import Ancestor, decontaminated_against, lineage, mixtures_of, samples_of
-from tokenloom.tasks.train.trained import trained_texts
+from tokenloom.tasks.train.lineage import (
+    Ancestor,
+    decontaminated_against,
+    lineage,
+    mixtures_of,
+    samples_of,
+    trained_texts,
+)
 
 _UNKNOWN_START = "It goes back to a loaded model, whose training data may hold these problems."
 

@@ -116,11 +116,8 @@ def _empty_outputs(query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor
 
 
 def _empty_gradients(grad_output: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        grad_output.new_empty(grad_output.shape),
-        grad_output.new_empty(grad_output.shape),
-        grad_output.new_empty(grad_output.shape),
-    )
+    shape = grad_output.shape
+    return grad_output.new_empty(shape), grad_output.new_empty(shape), grad_output.new_empty(shape)
 
 
 @torch.library.custom_op("tokenloom::each_document", mutates_args=(), device_types="cpu")

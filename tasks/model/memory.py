@@ -8,8 +8,9 @@ The estimates count the tensors of eager PyTorch. A compiled layer keeps fewer.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import ModelConfig
@@ -108,7 +109,7 @@ class TrainingMemory:
             fits = (self.estimate(device, rows, recomputes) for rows in range(most, fewest - 1, -1))
             if found := next((fit for fit in fits if fit.bytes + leave <= _USABLE * device.memory), None):
                 return found
-        least = self._least(device)
+        least = self.least(device)
         if least.bytes > device.memory:
             raise _too_large(self.stage, least, device, self._remedies(device))
         return least
@@ -141,27 +142,23 @@ class TrainingMemory:
         }
         return MemoryEstimate(rows, self.seq_len, parts | dict(self.beside), recomputes)
 
-    def _least(self, device: Device) -> MemoryEstimate:
+    def least(self, device: Device) -> MemoryEstimate:
         return self.estimate(device, min(self.rows, self.micro_rows or 1), self.recompute is not False)
 
     def _remedies(self, device: Device) -> Iterator[str]:
         """Yields only the changes after which the stage would fit."""
 
-        def helps(change: "TrainingMemory") -> bool:
-            return change._least(device).bytes <= device.memory
+        def helps(**change: Any) -> bool:
+            return replace(self, **change).least(device).bytes <= device.memory
 
-        stage = self.stage
-        if self.micro_rows and helps(replace(self, micro_rows=None)):
+        stage, lengths = self.stage, [2**power for power in range(int(math.log2(self.seq_len)), 7, -1)]
+        if helps(micro_rows=None):
             yield f"remove {stage}.micro_rows"
-        if self.recompute is False and helps(replace(self, recompute=None)):
+        if helps(recompute=None):
             yield f"remove {stage}.activation_checkpointing"
-        if stage == "rl":
-            return
-        lengths = [2**power for power in range(int(math.log2(self.seq_len)), 7, -1)]
-        if shorter := next((each for each in lengths if helps(replace(self, seq_len=each))), None):
+        if shorter := next((each for each in lengths if helps(seq_len=each)), None):
             yield f"set {'mixture' if stage == 'pretrain' else stage}.seq_len to {shorter}"
-        counts = (2, 4, 8, 16, 32, 64) if device.kind == "cuda" else ()
-        if shards := next((each for each in counts if helps(replace(self, shards=each))), None):
+        if device.kind == "cuda" and (shards := next((n for n in (2, 4, 8, 16, 32, 64) if helps(shards=n)), None)):
             yield f"set {stage}.parallel to fsdp on {shards} such GPUs"
 
 
@@ -188,7 +185,7 @@ class SamplingMemory:
         none, one = (self.estimate(device, rows) for rows in (0, 1))
         if one.bytes > device.memory:
             can_shorten = one.bytes - one.parts["KV cache"] < _USABLE * device.memory
-            raise _too_large(self.stage, one, device, iter(["lower max_new_tokens"] if can_shorten else []))
+            raise _too_large(self.stage, one, device, ["lower max_new_tokens"] if can_shorten else [])
         fitting = int((_USABLE * device.memory - none.bytes) / (one.bytes - none.bytes))
         return self.estimate(device, max(1, min(fitting, self.samples, self.most or ENOUGH_SAMPLES[device.kind])))
 
@@ -218,20 +215,12 @@ class RlMemory:
     recompute: bool | None = None
 
     def trainer(self, device: Device) -> MemoryEstimate:
-        parameters, least = self.config.parameters, self._sampling.estimate(device, 1).bytes
-        beside = {
-            "the reference model": device.value_bytes * parameters * self.has_reference,
-            "the sampler's versions": (self.max_lag + 1) * device.value_bytes * parameters * (device.kind == "cpu"),
-            "the sampler": least * self.shares_device,
-        }
-        rows = math.ceil(_ENOUGH_RL_TOKENS[device.kind] / self.tokens)
-        training = TrainingMemory("rl", self.config, self.tokens, rows, recompute=self.recompute, beside=beside)
+        """Returns the trainer's micro-batch, which leaves a sampler on the same device its share if it can."""
+        training = self._training(device)
         wanted = min(self._sampling.fit(device).bytes, _SAMPLERS_SHARE * device.memory) if self.shares_device else 0
-        try:
-            fit = training.fit(device, leave=max(0, wanted - least))
-        except TooLarge:
-            remedies = self._remedies(lambda change: _fits(lambda: change.trainer(device)), device)
-            raise _too_large("rl", training._least(device), device, remedies) from None
+        if (least := training.least(device)).bytes > device.memory:
+            raise _too_large("rl", least, device, self._remedies(device))
+        fit = training.fit(device, leave=max(0, wanted - training.beside["the sampler"]))
         return replace(fit, parts={name: size for name, size in fit.parts.items() if name != "the sampler"})
 
     def sampling(self, device: Device) -> SamplingMemory:
@@ -242,26 +231,29 @@ class RlMemory:
     def _sampling(self) -> SamplingMemory:
         return SamplingMemory("rl", self.config, self.tokens, self.samples)
 
-    def _remedies(self, helps: Callable[["RlMemory"], bool], device: Device) -> Iterator[str]:
-        if self.recompute is False and helps(replace(self, recompute=None)):
-            yield "remove rl.activation_checkpointing"
-        if self.has_reference and helps(replace(self, has_reference=False)):
-            yield "set rl.kl to 0"
-        if self.shares_device and device.kind == "cuda" and helps(replace(self, shares_device=False)):
-            yield "give the sampler another GPU with rl.sampler.device"
-        if self.tokens > 1024 and helps(replace(self, tokens=1024)):
-            yield "lower rl.max_new_tokens"
+    def _training(self, device: Device) -> TrainingMemory:
+        copy = device.value_bytes * self.config.parameters
+        beside = {
+            "the reference model": copy * self.has_reference,
+            "the sampler's versions": (self.max_lag + 1) * copy * (device.kind == "cpu"),
+            "the sampler": self._sampling.estimate(device, 1).bytes * self.shares_device,
+        }
+        rows = math.ceil(_ENOUGH_RL_TOKENS[device.kind] / self.tokens)
+        return TrainingMemory("rl", self.config, self.tokens, rows, recompute=self.recompute, beside=beside)
+
+    def _remedies(self, device: Device) -> list[str]:
+        """Returns only the changes after which the stage would fit."""
+        apart = replace(self, shares_device=False) if device.kind == "cuda" else self
+        changes = {
+            "remove rl.activation_checkpointing": replace(self, recompute=None),
+            "set rl.kl to 0": replace(self, has_reference=False),
+            "give the sampler another GPU with rl.sampler.device": apart,
+            "lower rl.max_new_tokens": replace(self, tokens=min(self.tokens, 1024)),
+        }
+        return [name for name, work in changes.items() if work._training(device).least(device).bytes <= device.memory]
 
 
-def _fits(fit: Callable[[], MemoryEstimate]) -> bool:
-    try:
-        fit()
-    except TooLarge:
-        return False
-    return True
-
-
-def _too_large(stage: str, least: MemoryEstimate, device: Device, remedies: Iterator[str]) -> TooLarge:
+def _too_large(stage: str, least: MemoryEstimate, device: Device, remedies: Iterable[str]) -> TooLarge:
     largest = sorted(least.parts.items(), key=lambda part: -part[1])
     parts = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in largest if size >= 0.05 * GIB)
     advice = ", or ".join([*remedies, "use a smaller model or a device with more memory"])

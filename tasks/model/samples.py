@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
-from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,6 @@ class Sample:
     nucleus: tuple[float, ...]
     version: int
     stopped: bool
-
-
-class Sampler(Protocol):
-    """What RL needs of a sampler. A serving engine could also provide it."""
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        """Returns each request's samples, in the order of its seeds, all from one version of the weights."""
 
 
 @dataclass(frozen=True)

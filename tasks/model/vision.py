@@ -5,8 +5,7 @@ Shapes: I images of S by S pixels, P patches of an image, W the decoder's width.
 
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,10 @@ from tokenloom.tasks.model.sources import WEIGHTS, ModelSource, read_model_confi
 from tokenloom.tasks.model.weights import DECODER, decoder_of, read_weights, within
 
 _ENCODER, _PROJECTOR = "vision_tower.", "multi_modal_projector."
+
+# It would draw bars, and list every weight of an encoder's text half, which is left out.
+transformers.utils.logging.set_verbosity_error()
+transformers.utils.logging.disable_progress_bar()
 
 
 class VisionDecoder(Decoder):
@@ -78,7 +81,7 @@ class VisionDecoder(Decoder):
     def file_names(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns the weights under LLaVA's names. The encoder's are as `transformers` saves them, which is stable."""
         ours = {name: each for name, each in weights.items() if not name.startswith((_ENCODER, _PROJECTOR))}
-        with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder, _quietly():
+        with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder:
             self.vision_tower.save_pretrained(folder, state_dict=within(_ENCODER, weights))
             encoder = safetensors.torch.load((Path(folder) / WEIGHTS).read_bytes())
         return {
@@ -117,10 +120,9 @@ def _load_encoder(vision_config: VisionConfig, folder: Path | None, **more: Any)
     config = transformers.AutoConfig.for_model(**vision_config.encoder)
     kind: Any = transformers.MODEL_MAPPING[type(config)]
     try:
-        with _quietly():
-            encoder, found = kind.from_pretrained(
-                folder, config=config, dtype=torch.float32, output_loading_info=True, **more
-            )
+        encoder, found = kind.from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, **more
+        )
         if missing := sorted(name for name in found["missing_keys"] if not name.startswith(("pooler.", "head."))):
             raise ValueError(f"it lacks {missing[0]}")
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
@@ -131,18 +133,3 @@ def _load_encoder(vision_config: VisionConfig, folder: Path | None, **more: Any)
     for weight in encoder.parameters():  # as a decoder's are, so that none lies unaligned within a file
         weight.data = weight.data.clone()
     return encoder
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silences `transformers`, which would draw bars, and list every weight of the text half that is left out."""
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -33,7 +33,7 @@ from tokenloom.tasks.rl.job import RlJob, open_handover
 from tokenloom.tasks.rl.problems import EncodedProblem, count_problems, load_problems
 from tokenloom.tasks.rl.screening import screening_of
 from tokenloom.tasks.train.config import Topology
-from tokenloom.tasks.train.prepare import train_setup
+from tokenloom.tasks.train.prepare import settings_of, train_setup
 from tokenloom.tasks.train.start import StageModel
 
 PHASES = ("rollout", "score", "train")
@@ -65,18 +65,14 @@ class Rollouts(ExitStack):
         self.training, self.held_out = problems.training, problems.held_out[: block.eval_problems]
         self.counts = count_problems(list(problems.tallies.values()), len(self.held_out), screening)
 
-        self._job = RlJob(
-            setup,
-            sampling,
-            block.group_size,
-            block.max_lag,
-            block.patience,
-            self.enter_context(open_handover(block.max_lag)),
+        self._job = settings_of(
+            RlJob,
+            block,
+            setup=setup,
+            sampling=sampling,
+            handover=self.enter_context(open_handover(block.max_lag)),
             sampler=Topology(block.sampler.device or block.device, block.sampler.ranks),
             trainer=Topology(block.trainer.device or block.device, block.trainer.ranks),
-            kl=block.kl,
-            checkpoint_every=block.checkpoint_every,
-            groups=block.groups,
             longest=max(len(each.prompt) for each in problems.in_order) + block.max_new_tokens,
         )
         self._rewards = self.enter_context(Rewards(block.reward, block.sandbox, prompter.chat))

@@ -7,13 +7,11 @@ with a version before the trainer makes the one that takes its slot. The slots o
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-import xxhash
-
-from tokenloom.storage.store import Checksum
 from tokenloom.tasks.model.samples import Sampling
 from tokenloom.tasks.train.config import Topology, TrainSetup
 
@@ -32,21 +30,19 @@ class Handover:
     def descriptors(self) -> tuple[int, ...]:
         return (*self.slots, self.index)
 
-    def put(self, version: int, parts: Iterable[bytes | memoryview]) -> Checksum:
-        """Fills the version's slot, unless an earlier trainer put it or a later one there. Returns its checksum."""
-        slot, digest, size = version % len(self.slots), xxhash.xxh3_128(), 0
+    def put(self, version: int, parts: Iterable[bytes | memoryview], on_part: Callable[[Any], object]) -> int:
+        """Fills the version's slot, unless an earlier trainer put it or a later one there. Returns its size."""
+        slot, size = version % len(self.slots), 0
         if is_new := self._version_in(slot) < version:
             self._mark(slot, _EMPTY)
         with open(self.slots[slot], "r+b", closefd=False) as file:
             file.seek(0)
             for part in parts:
-                digest.update(part)
-                size += len(part)
-                if is_new:
-                    file.write(part)
+                on_part(part)
+                size += file.write(part) if is_new else len(part)
         if is_new:
             self._mark(slot, version)
-        return Checksum(size, "", digest.hexdigest())
+        return size
 
     def path_of(self, version: int) -> str | None:
         """Returns the path at which this process finds the version, or None if no slot holds it."""

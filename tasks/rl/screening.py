@@ -27,8 +27,8 @@ from tokenloom.tasks.rewards.references import measure_reference, needs_measurin
 from tokenloom.tasks.rewards.rewards import Rewards
 from tokenloom.tasks.sandbox.judge import PASSED
 from tokenloom.tasks.sandbox.suite import Pairs, Suite
+from tokenloom.tasks.train.lineage import trained_texts
 from tokenloom.tasks.train.start import StageModel
-from tokenloom.tasks.train.trained import trained_texts
 
 FAILING_REFERENCE, PASSING_STUB, SECRET = "its reference fails", "a stub passes its tests", "holds a credential"
 SEEN_BEFORE, UNSOLVED = "held out, but trained on before", "not solved by `sample`"

@@ -10,11 +10,11 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import safetensors.torch
 import torch
+import xxhash
 
 from tokenloom.errors import DamagedError, TokenloomError, restart
 from tokenloom.storage.batches import BatchFolder, Trajectory, Update
@@ -33,7 +33,7 @@ from tokenloom.tasks.model.devices import (
 )
 from tokenloom.tasks.model.memory import PASS_TOKENS, Device, RlMemory, share_a_device
 from tokenloom.tasks.model.sampler import DecoderSampler
-from tokenloom.tasks.model.samples import Request, Sample, Sampler
+from tokenloom.tasks.model.samples import Request, Sample
 from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights, parse_weights, safetensors_parts
 from tokenloom.tasks.reports.cards import model_card
@@ -41,8 +41,9 @@ from tokenloom.tasks.rl.admission import refusal
 from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
 from tokenloom.tasks.rl.publisher import WeightPublisher
-from tokenloom.tasks.train.checkpoint import OPTIMIZER, HostCopy, load_model, load_state
+from tokenloom.tasks.train.checkpoint import OPTIMIZER, BackgroundWriter, HostCopy
 from tokenloom.tasks.train.distributed import Ranks
+from tokenloom.tasks.train.loading import load_model, load_state
 from tokenloom.tasks.train.optim import Optimizers
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class SamplerRank:
         work, decode = _work_of(job).sampling(described), Vocabulary(job.setup.files["tokenizer.json"]).decode
         work.fit(described)  # refuses now what would not fit
         model = load_model(job.setup, 0).place_for_sampling(device, precision)
-        self._sampler: Sampler = DecoderSampler(model, decode, work=work, device=described)
+        self._sampler = DecoderSampler(model, decode, work=work, device=described)
         # Nothing changes a version's file while it is needed, so staging it takes no copy.
         self._publisher = WeightPublisher(model, copy=lambda tensor, _: (tensor, lambda: True))
 
@@ -88,8 +89,7 @@ class TrainerRank:
         self._state = TrainState()
         self._checksum: Checksum | None = None
         self._resumable, first = self.learner.ranks.on_rank_zero(self._checkpoints)
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+        self.writer = BackgroundWriter()
         if first:
             self._load(first)
 
@@ -116,7 +116,7 @@ class TrainerRank:
         self.replay(version)
         if self._leads:
             self._checkpoint()
-            self._wait_for_checkpoint()
+            self.writer.wait()
             files = self._job.setup.files | {WEIGHTS: dump_weights(self.learner.model)}
             self._folder.write_model(replace(self._state, held_out=tuple(held_out)), files, model_card)
 
@@ -155,22 +155,22 @@ class TrainerRank:
                 folder.write_update(refusals, update)
             if self._state.step % job.checkpoint_every == 0:
                 self._checkpoint()
-            elif self._writing and self._writing.done():
-                self._wait_for_checkpoint()
+            self.writer.check()
 
     def _hand_over(self) -> None:
         job, model = self._job, self.learner.model
         precision = sampling_precision(job.setup.compute.precision, device_named(job.sampler.device))
         parts = safetensors_parts(model.file_names(model.state_dict()), precision)
-        self._checksum = job.handover.put(self._state.step, parts)
+        digest = xxhash.xxh3_128()
+        self._checksum = Checksum(job.handover.put(self._state.step, parts, digest.update), "", digest.hexdigest())
 
     def _checkpoint(self) -> None:
         """Copies the state to the host, and stores it in the background."""
         if self._state.step not in self._resumable:
             self._resumable.add(self._state.step)
-            self._wait_for_checkpoint()  # so that the host holds one copy at most
-            copy = HostCopy.of(self.learner.model, self.learner.optimizers, self.learner.ranks)
-            self._writing = self._writer.submit(self._write_checkpoint, self._state, copy)
+            self.writer.wait()  # so that the host holds one copy at most
+            copy = HostCopy(self.learner.model, self.learner.optimizers, self.learner.ranks)
+            self.writer.submit(self._write_checkpoint, self._state, copy)
 
     def _write_checkpoint(self, state: TrainState, copy: HostCopy) -> None:
         """Also keeps the newest checkpoint from which every version that the sampler may need can be replayed."""
@@ -178,10 +178,6 @@ class TrainerRank:
             step for step in (*self._folder.checkpoint_steps(), state.step) if step > state.step - self._job.max_lag
         }
         self._folder.write_checkpoint(state, copy.files(), keep=max(2, len(later) + 1))
-
-    def _wait_for_checkpoint(self) -> None:
-        if self._writing:
-            self._writing.result()
 
     def _checkpoints(self) -> tuple[set[int], int]:
         """Returns the checkpoints that have the optimizer's state, and the one to start from, or else 0.
@@ -231,10 +227,8 @@ def _device(job: RlJob, worker: WorkerInfo) -> tuple[torch.device, torch.dtype, 
     if compute.deterministic:
         use_repeatable_kernels()
     device = choose_device(compute.device, compute.threads, worker.rank)
-    precision, ranks = (
-        sampling_precision(compute.precision, device),
-        max(job.sampler.ranks or 1, job.trainer.ranks or 1),
-    )
+    precision = sampling_precision(compute.precision, device)
+    ranks = max(job.sampler.ranks or 1, job.trainer.ranks or 1)
     return device, precision, describe(device, precision, compute.memory_gb, ranks)
 
 

@@ -50,7 +50,6 @@ class TrainSetup:
     start: ModelSource | None
     model_config: ModelConfig
     seed: int
-    end_of_text: int
     files: dict[str, bytes]
     optimizer: OptimizerConfig
     compute: ComputeConfig

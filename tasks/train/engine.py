@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tokenloom.errors import TokenloomError
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
 from tokenloom.tasks.model.attention import fast_attention_error, use_flash_attention_3
-from tokenloom.tasks.model.decoder import IGNORED, ChunkLoss, Decoder, chunk_loss, summed_loss
+from tokenloom.tasks.model.decoder import IGNORED, Decoder, chunk_loss, summed_loss
 from tokenloom.tasks.model.devices import choose_precision, describe, should_compile, use_repeatable_kernels
 from tokenloom.tasks.model.internals import mark_length_dynamic
 from tokenloom.tasks.model.memory import TrainingMemory, chunk_tokens
@@ -50,11 +50,6 @@ class MicroBatch(NamedTuple):
     cu_seqlens: Tensor
     pixels: Tensor
     source: Tensor
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        """The arguments of the model's loss."""
-        return self.ids, self.positions, self.targets, self.cu_seqlens, self.pixels
 
     def to(self, device: torch.device) -> "MicroBatch":
         return MicroBatch(*(each.to(device, non_blocking=True) for each in self))
@@ -114,7 +109,19 @@ class Engine:
             use_flash_attention_3(device)
 
         rows = math.ceil(size.rows / ranks.world_size)
-        work = _work_of(model, size._replace(rows=rows), optimizer, compute, ranks.world_size if self._sharded else 1)
+        work = TrainingMemory(
+            size.stage,
+            model.config,
+            size.seq_len,
+            rows,
+            compute.micro_rows,
+            compute.activation_checkpointing,
+            optimizer.optimizer,
+            shards=ranks.world_size if self._sharded else 1,
+            encoder_parameters=sum(each.numel() for each in model.parameters()) - model.config.parameters,
+            frozen_parameters=sum(each.numel() for each in model.parameters() if not each.requires_grad),
+            encoder_shape=model.encoder_shape,
+        )
         fits = ranks.all_gather(work.fit(replace(mine, has_fast_attention=self.fast)))
         self.micro_rows = even_rows(rows, min(each.rows for each in fits))
         self.fit = work.estimate(mine, self.micro_rows, fits[ranks.rank].recomputes)
@@ -124,18 +131,18 @@ class Engine:
         # FSDP moves each layer as it shards it, so a model may be larger than one device.
         model.precision = precision
         self.model = model if self._sharded else model.to(device)
-        module = ModelWithLoss(model, self.fast, chunk_tokens(model.config, device.type))
         if self.compiled:
-            module.compile_parts()
+            model.compile_layers()
         if self.fit.recomputes:
             model.checkpoint_activations()
+        module = ModelWithLoss(model, self.fast, chunk_tokens(model.config, device.type), self.compiled)
         self._module = self._distribute(module)
         self.optimizers = Optimizers(model, optimizer, ranks)
         if ranks.world_size > 1 and not self._sharded:
             # DDP rearranges its buckets after its first pass, and that changes the order of its sums. One pass now
             # makes the first step of a resumed run round as it did in the unbroken one.
             (idle,) = self._micro_batches(Batch.of(Ragged.of([np.zeros(2, np.int32)]), 0))
-            self._module(*idle.to(device).inputs)[0].backward()
+            self._module(idle.to(device))[0].backward()
             model.zero_grad()
 
     def __str__(self) -> str:
@@ -164,7 +171,7 @@ class Engine:
         for number, on_host in enumerate(batch.parts, 1):
             part = on_host.to(device)
             with self._gradient_sync(last=number == len(batch.parts)):
-                total, each = self._module(*part.inputs)
+                total, each = self._module(part)
                 (total * scale).backward()
             by_row = torch.stack([each.sum(1), (part.targets != IGNORED).sum(1)])
             sums += (by_row[:, :, None] * part.source).sum(1)
@@ -178,7 +185,7 @@ class Engine:
         sums, sizes = torch.zeros(3, dtype=torch.float64, device=device), torch.tensor(token_bytes, device=device)
         for on_host in self._micro_batches(batch):
             part = on_host.to(device)
-            total, each = self._module(*part.inputs)
+            total, each = self._module(part)
             size = sizes[part.targets.clamp(min=0)] * (part.targets != IGNORED)
             sums += torch.stack([total, (each * (size > 0)).sum(), size.sum()])
         if self._sharded:
@@ -240,44 +247,19 @@ class Engine:
 class ModelWithLoss(nn.Module):
     """The decoder with its loss, as one module, so that DDP and FSDP see the head being used."""
 
-    def __init__(self, decoder: Decoder, fast: bool, chunk_tokens: int) -> None:
+    def __init__(self, decoder: Decoder, fast: bool, chunk_tokens: int, compiled: bool = False) -> None:
         super().__init__()
         self.decoder, self.fast, self.chunk_tokens = decoder, fast, chunk_tokens
-        self.chunk: ChunkLoss = chunk_loss
+        self.chunk = torch.compile(chunk_loss, fullgraph=True, dynamic=False) if compiled else chunk_loss
 
-    def forward(
-        self, ids: Tensor, positions: Tensor, targets: Tensor, cu_seqlens: Tensor, pixels: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Returns the summed loss, and each token's, [B, T]."""
-        mark_length_dynamic(cu_seqlens)
-        ids, image_embeds = self.decoder.embed_images(ids, pixels)
-        hidden = self.decoder(ids, positions, cu_seqlens=cu_seqlens if self.fast else None, image_embeds=image_embeds)
-        total, each = summed_loss(
-            hidden.flatten(0, 1), self.decoder.head, targets.flatten(), self.chunk_tokens, self.chunk
-        )
-        return total, each.view_as(targets)
-
-    def compile_parts(self) -> None:
-        self.decoder.compile_layers()
-        self.chunk = torch.compile(chunk_loss, fullgraph=True, dynamic=False)
-
-
-def _work_of(
-    model: Decoder, size: RunSize, optimizer: OptimizerConfig, compute: ComputeConfig, shards: int
-) -> TrainingMemory:
-    return TrainingMemory(
-        size.stage,
-        model.config,
-        size.seq_len,
-        size.rows,
-        compute.micro_rows,
-        compute.activation_checkpointing,
-        optimizer.optimizer,
-        shards,
-        encoder_parameters=sum(each.numel() for each in model.parameters()) - model.config.parameters,
-        frozen_parameters=sum(each.numel() for each in model.parameters() if not each.requires_grad),
-        encoder_shape=model.encoder_shape,
-    )
+        mark_length_dynamic(batch.cu_seqlens)
+        decoder, cu_seqlens = self.decoder, batch.cu_seqlens if self.fast else None
+        ids, image_embeds = decoder.embed_images(batch.ids, batch.pixels)
+        hidden = decoder(ids, batch.positions, cu_seqlens=cu_seqlens, image_embeds=image_embeds).flatten(0, 1)
+        total, each = summed_loss(hidden, decoder.head, batch.targets.flatten(), self.chunk_tokens, self.chunk)
+        return total, each.view_as(batch.targets)
 
 
 def even_rows(rows: int, most: int) -> int:

@@ -1,14 +1,20 @@
-"""A model's lineage: the stages and mixtures that led to it, as the store records them."""
+"""A model's lineage: the stages and mixtures that led to it, and what they trained on, as the store records it."""
 
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
 
 from tokenloom.errors import DamagedError
+from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
-from tokenloom.storage.runs import RunFolder, Snapshot, TrainState
+from tokenloom.storage.runs import RunFolder, Snapshot, TrainState, read_part, read_prepared
 from tokenloom.storage.stages import Binding, StageFolder
+from tokenloom.tasks.data.tokenizer import Vocabulary
 
 _DECONTAMINATED = "mixture.decontaminate.sets."
 
@@ -70,3 +76,23 @@ def decontaminated_against(mixture: Binding) -> dict[str, str]:
     """Returns the location of each set that was kept out of a mixture, by the set's name."""
     names = mixture.settings.get(_DECONTAMINATED.rstrip("."), ())
     return {name: mixture.inputs[_DECONTAMINATED + name].location for name in names}
+
+
+def trained_texts(stage: Ancestor) -> Iterator[str]:
+    """Yields RL's prompts, or a tuning stage's conversations, with a line break for each special token."""
+    vocabulary = Vocabulary(stage.folder.read_model("tokenizer.json")["tokenizer.json"])
+    special = re.compile(vocabulary.special_pattern)
+    return (special.sub("\n", vocabulary.decode(ids)) for ids in _trained_ids(stage))
+
+
+def _trained_ids(stage: Ancestor) -> Iterator[list[int]]:
+    if stage.folder.stage == "rl":
+        for batch in range(stage.state.step):
+            trajectories = BatchFolder.training(stage.folder, batch).trajectories()
+            yield from (list(each.prompt_ids) for each in trajectories if not each.sample)
+        return
+    if not (prepared := read_prepared(stage.folder)):
+        raise DamagedError(f"{stage.folder.location} has no packed rows.")
+    for rows in (read_part(stage.folder, part) for part in prepared.training):
+        for start, end in pairwise([*np.flatnonzero(rows.opens), len(rows.opens)]):
+            yield rows.ids.values[start:end].tolist()

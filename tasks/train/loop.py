@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenloom.errors import RETRY, RecipeError, TokenloomError, damage_remedy, restart
-from tokenloom.storage.runs import Measurement, Metrics, TrainState, drop_metrics_after
+from tokenloom.storage.runs import Measurement, Metrics, TrainState, drop_metrics_after, write_metrics
 from tokenloom.tasks.common.resources import cores
 from tokenloom.tasks.common.workers import WorkerInfo
 from tokenloom.tasks.model.devices import choose_device, default_ranks, peak_tflops
@@ -24,14 +24,16 @@ from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.train.batch import Prefetcher
-from tokenloom.tasks.train.checkpoint import CheckpointWriter, HostCopy, copy_to_host, load_model, load_state
+from tokenloom.tasks.train.checkpoint import BackgroundWriter, HostCopy, copy_to_host
 from tokenloom.tasks.train.config import Topology, TrainJob
 from tokenloom.tasks.train.distributed import Ranks
 from tokenloom.tasks.train.divergence import ends_worse, next_trend, stays_high
 from tokenloom.tasks.train.engine import Engine, PendingMetrics, RunSize, StepMetrics
+from tokenloom.tasks.train.loading import load_model, load_state
 
 _PREFETCHED_STEPS = 2
 _RECENT_STEPS = 100
+_METRICS_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -64,13 +66,8 @@ class SupervisedRank:
 def train(job: TrainJob, stop: threading.Event | None = None, ranks: Ranks | None = None) -> Iterator[Metrics]:
     """Trains from the newest checkpoint to the last step, yields each step's metrics, and exports the model."""
     compute = job.setup.compute
-    trainer = Trainer(job, ranks or Ranks(choose_device(compute.device, compute.threads)))
-    try:
-        yield from trainer.run(stop or threading.Event())
-    finally:
-        trainer.writer.flush_metrics()
-        trainer.writer.wait()
-    trainer.finish()
+    ranks = ranks or Ranks(choose_device(compute.device, compute.threads))
+    yield from Trainer(job, ranks).run(stop or threading.Event())
 
 
 class _PendingStep(NamedTuple):
@@ -98,16 +95,23 @@ class Trainer:
         self._held_out = loader.held_out(job.intervals.eval_rows)
         self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._stopping = False
-        self.writer = CheckpointWriter(job, enabled=ranks.rank == 0)
+        self._writer, self._flushed = BackgroundWriter(), time.monotonic()
+        self._since_checkpoint: list[Metrics] = []
         log.info("Training from step %d: %s.", step, self._engine)
 
     def run(self, stop: threading.Event) -> Iterator[Metrics]:
+        try:
+            yield from self._take_steps(stop)
+        finally:
+            self._flush_metrics()
+            self._writer.wait()
+        self._finish()
+
+    def _take_steps(self, stop: threading.Event) -> Iterator[Metrics]:
         """Takes the steps that are left, and yields the metrics of each. Those of step 0 are the untrained model's."""
         job, intervals = self._job, self._job.intervals
         if not self._state.step:
-            untrained = Metrics(0, self._evaluate())
-            self.writer.add_metrics(untrained)
-            yield untrained
+            yield self._record(self._evaluate())
         batches = Prefetcher(lambda step: self._engine.split(job.loader.batch(step)), self._steps, _PREFETCHED_STEPS)
         pending: deque[_PendingStep] = deque()
         clock = time.perf_counter()
@@ -128,7 +132,7 @@ class Trainer:
             if self._stopping:
                 return
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Exports the model, or raises `Stopped` if steps are left."""
         if self._state.step < self._steps:
             self._ranks.barrier()  # no rank leaves before the checkpoint is stored
@@ -159,8 +163,7 @@ class Trainer:
         values = {"loss": loss, **self._step_values(pending, result)}
         if self._is_due(step, intervals.eval_every):
             values |= self._evaluate()
-        metrics = Metrics(step, values)
-        self.writer.add_metrics(metrics)
+        metrics = self._record(values)
         if stays_high(trend, self._steps):
             raise self._diverged(
                 f"loss rose from {min(trend.first, trend.lowest):.3g} to {loss:.3g}", step - trend.high_steps
@@ -170,10 +173,31 @@ class Trainer:
         # While the loss is high, a checkpoint could push out the last sound ones.
         every = None if trend.high_steps else intervals.checkpoint_every
         if self._is_due(step, every, intervals.keep_every) or (self._stopping and is_newest):
-            self._state = replace(self._state, scheduler=loader.scheduler_state(step, self._state.tokens))
-            self.writer.wait()  # so that the host holds one copy at most
-            self.writer.save(self._state, HostCopy.of(self._engine.model, self._engine.optimizers, self._ranks))
+            self._checkpoint()
         return metrics
+
+    def _record(self, values: dict[str, float]) -> Metrics:
+        self._writer.check()
+        self._since_checkpoint.append(metrics := Metrics(self._state.step, values))
+        if time.monotonic() - self._flushed > _METRICS_SECONDS:
+            self._flush_metrics()
+        return metrics
+
+    def _flush_metrics(self) -> None:
+        self._flushed = time.monotonic()
+        if self._since_checkpoint and self._ranks.rank == 0:
+            self._writer.submit(write_metrics, self._folder, tuple(self._since_checkpoint))
+
+    def _checkpoint(self) -> None:
+        """Stores a checkpoint in the background. The metrics go first, so that every step before it has its own."""
+        job, keep = self._job, (self._job.intervals.keep_checkpoints, self._job.intervals.keep_every)
+        state = replace(self._state, scheduler=job.loader.scheduler_state(self._state.step, self._state.tokens))
+        self._writer.wait()  # so that the host holds one copy at most
+        self._flush_metrics()
+        self._state, self._since_checkpoint = state, []
+        copy = HostCopy(self._engine.model, self._engine.optimizers, self._ranks)
+        if self._ranks.rank == 0:
+            self._writer.submit(lambda: self._folder.write_checkpoint(state, copy.files() | job.setup.files, *keep))
 
     def _is_due(self, step: int, *intervals: int | None) -> bool:
         return step == self._steps or any(every and step % every == 0 for every in intervals)

@@ -8,11 +8,12 @@ import bisect
 import itertools
 import math
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,14 +71,37 @@ class Chunk:
     numbers: Indexes
 
 
-class ExampleSet(Protocol):
-    """Iterate once, then ask for the rest."""
+class ExampleSet(ABC):
+    """A dataset's examples, without those that hold a credential or a problem of `excluded`.
 
+    It counts what becomes of the records as they are read, so iterate once, and then ask for the rest.
+    """
+
+    def __init__(self, dataset: Dataset[Any], config: ExampleConfig, excluded: ProblemIndex | None) -> None:
+        self._dataset, self._config, self._excluded = dataset, config, excluded
+        self._counts: Counter[str] = Counter()
+        self._omitted: Counter[str] = Counter()
+        self._lengths = np.zeros(config.seq_len + 2, np.int64)
+
+    @abstractmethod
     def __iter__(self) -> Iterator[Chunk]: ...
 
-    def tally(self) -> Tally: ...
+    def tally(self) -> Tally:
+        counts = self._counts
+        found = tally_of(self._dataset, self._lengths, counts["held out"])
+        found = replace(found, omitted=dict(sorted(self._omitted.items())))
+        return replace(found, cut=counts["cut"], supervised=counts["supervised"], images=counts["images"])
 
-    def checked_row_length(self) -> int: ...
+    def checked_row_length(self) -> int:
+        """Returns the row that the examples need. Raises if much less would be trained on than the recipe says."""
+        return self._config.seq_len
+
+    def _counted(self, chunk: Chunk) -> Chunk:
+        np.add.at(self._lengths, chunk.examples.ids.lengths, 1)
+        self._counts["held out"] += int(chunk.held_out.sum())
+        self._counts["supervised"] += int(chunk.examples.supervised.sum())
+        self._counts["images"] += sum(map(len, chunk.images))
+        return chunk
 
 
 class _Record(NamedTuple):
@@ -88,16 +112,8 @@ class _Record(NamedTuple):
     held_out: bool
 
 
-class SetExamples:
-    """A set's examples, without those that hold a credential or a problem of `excluded`."""
-
-    def __init__(
-        self, dataset: Dataset[Conversation], fitting: ExampleConfig, excluded: ProblemIndex | None = None
-    ) -> None:
-        self._dataset, self._fitting, self._excluded = dataset, fitting, excluded
-        self._counts: Counter[str] = Counter()
-        self._omitted: Counter[str] = Counter()
-        self._lengths = np.zeros(fitting.seq_len + 2, np.int64)
+class SetExamples(ExampleSet):
+    """The examples of a set of conversations."""
 
     def __iter__(self) -> Iterator[Chunk]:
         """Yields chunks. The encoder releases the GIL, so a chunk is encoded while the next is read."""
@@ -110,15 +126,8 @@ class SetExamples:
             if coming:
                 yield coming.result()
 
-    def tally(self) -> Tally:
-        counts = self._counts
-        found = tally_of(self._dataset, self._lengths, counts["held out"])
-        found = replace(found, omitted=dict(sorted(self._omitted.items())))
-        return replace(found, cut=counts["cut"], supervised=counts["supervised"], images=counts["images"])
-
     def checked_row_length(self) -> int:
-        """Returns the row that the examples need. Raises if much less would be trained on than the recipe says."""
-        block, tally = self._fitting.block, self.tally()
+        block, tally = self._config.block, self.tally()
         lost, stage = tally.dropped.get(OVERLONG, 0), block.mode
         total = lost + tally.training + tally.held_out
         if lost > total / 10 and not (block.overlong and lost < total):
@@ -127,10 +136,10 @@ class SetExamples:
                 f"Set {stage}.overlong to cut or drop, or raise {stage}.seq_len as far as the model's context allows."
             )
         check_holdout(tally.held_out, tally.training, block)
-        return min(self._fitting.seq_len, math.ceil((tally.lengths.get("longest", 1) - 1) / _ROW_STEP) * _ROW_STEP)
+        return min(self._config.seq_len, math.ceil((tally.lengths.get("longest", 1) - 1) / _ROW_STEP) * _ROW_STEP)
 
     def _read(self) -> Iterator[list[_Record]]:
-        fitting, block, greetings, size = self._fitting, self._fitting.block, greetings_of(self._dataset), 0
+        config, block, greetings, size = self._config, self._config.block, greetings_of(self._dataset), 0
         records: list[_Record] = []
         for unit, position, conversation in self._dataset.placed():
             if block.secrets and (secret := secret_in(conversation)):
@@ -140,13 +149,13 @@ class SetExamples:
                 self._dataset.drop(unit, position, match.reason, f"it holds {match}.")
                 continue
             try:
-                formatted = format_whole(fitting.chat, conversation, block)
+                formatted = format_whole(config.chat, conversation, block)
             except BadRecord as error:
                 self._dataset.reject(unit, position, error)
                 continue
             if formatted.omitted:
                 self._omitted.update(formatted.omitted)
-            images = [image.rgb for image in images_of(conversation)] if fitting.image_size else []
+            images = [image.rgb for image in images_of(conversation)] if config.image_size else []
             held_out = is_held_out(conversation, block.holdout, block.edition, greetings)
             records.append(_Record(unit, position, formatted, images, held_out))
             size += sum(map(len, formatted.texts)) + sum(map(len, images)) + 100
@@ -157,25 +166,21 @@ class SetExamples:
             yield records
 
     def _fit(self, records: Sequence[_Record]) -> Chunk:
-        fitting, counts = self._fitting, self._counts
-        whole = fitting.chat.encode([each.formatted for each in records], fitting.image_tokens)
-        lengths = _fitted_lengths(whole, fitting.seq_len + 1, fitting.block.overlong == "cut")
+        config = self._config
+        whole = config.chat.encode([each.formatted for each in records], config.image_tokens)
+        lengths = _fitted_lengths(whole, config.seq_len + 1, config.block.overlong == "cut")
         kept, before = np.flatnonzero(lengths), whole.ids.lengths
         for index in np.flatnonzero(lengths == 0).tolist():
-            cause = f"it has {before[index] - 1:,} tokens, and a row {fitting.seq_len:,}."
+            cause = f"it has {before[index] - 1:,} tokens, and a row {config.seq_len:,}."
             self._dataset.drop(records[index].unit, records[index].position, OVERLONG, cause)
         at = runs_of(whole.ids.bounds[kept], lengths[kept])
         examples = Examples(Ragged(whole.ids.values[at], bounds_of(lengths[kept])), whole.supervised[at])
-        image_ids = bounds_of(examples.ids.values == fitting.chat.vocabulary.special_tokens.image)[examples.ids.bounds]
-        shown = (np.diff(image_ids) // fitting.image_tokens).tolist()
+        image_ids = bounds_of(examples.ids.values == config.chat.vocabulary.special_tokens.image)[examples.ids.bounds]
+        shown = (np.diff(image_ids) // config.image_tokens).tolist()
         images = [records[index].images[:count] for index, count in zip(kept.tolist(), shown, strict=True)]
-        chunk = Chunk(examples, images, np.array([each.held_out for each in records])[kept], counts["read"] + kept)
-        self._lengths += np.bincount(lengths[kept], minlength=len(self._lengths))
-        counts.update({"read": len(records), "images": sum(shown)})
-        counts["cut"] += int((lengths < before)[kept].sum())
-        counts["held out"] += int(chunk.held_out.sum())
-        counts["supervised"] += int(examples.supervised.sum())
-        return chunk
+        held_out, numbers = np.array([each.held_out for each in records])[kept], self._counts["read"] + kept
+        self._counts.update(read=len(records), cut=int((lengths < before)[kept].sum()))
+        return self._counted(Chunk(examples, images, held_out, numbers))
 
 
 def format_whole(chat: Chat, conversation: Conversation, block: SftBlock) -> Formatted:

@@ -34,9 +34,10 @@ _ABSENT_SECONDS = 15 * 60
 _PACKING_SECONDS = 4 * 3600
 
 
-def settings_of(kind: type[T], block: StageBlock) -> T:
-    """Builds a dataclass from the block's keys of the same names. A field that the block lacks keeps its default."""
-    return kind(**{field.name: getattr(block, field.name) for field in fields(kind) if hasattr(block, field.name)})
+def settings_of(kind: type[T], block: StageBlock, **given: Any) -> T:
+    """Builds a dataclass from the block's keys of the same names, unless a field is `given` or has no such key."""
+    names = [field.name for field in fields(kind) if hasattr(block, field.name)]
+    return kind(**{name: getattr(block, name) for name in names} | given)
 
 
 def train_setup(model: StageModel) -> TrainSetup:
@@ -53,7 +54,6 @@ def train_setup(model: StageModel) -> TrainSetup:
         start=model.start,
         model_config=model_config,
         seed=recipe.seed,
-        end_of_text=vocabulary.special_tokens.end_of_text,
         files=files | tokenizer_files(prompter, images=vision is not None),
         optimizer=settings_of(OptimizerConfig, block),
         compute=settings_of(ComputeConfig, block),
@@ -76,11 +76,11 @@ def stage_examples(model: StageModel) -> dict[str, ExampleSet]:
     recipe, stage, prompter = model.recipe, model.stage, model.prompter
     block: SftBlock = getattr(recipe, stage)
     least, most = row_limits(recipe, stage, model.config.context)
-    fitting = ExampleConfig(prompter.formatter, most, block)
+    config = ExampleConfig(prompter.formatter, most, block)
     if stage in VISION_STAGES:
-        fitting = replace(fitting, image_size=model.vision.side, image_tokens=model.vision.tokens)
+        config = replace(config, image_size=model.vision.side, image_tokens=model.vision.tokens)
     readers, index = DatasetFactory.readers(block), decontamination_index(recipe, stage)
-    sets = {name: SetExamples(reader.open(fitting.image_size), fitting, index) for name, reader in readers.items()}
+    sets = {name: SetExamples(reader.open(config.image_size), config, index) for name, reader in readers.items()}
     if not block.replay:
         return dict(sets)
 
@@ -88,7 +88,7 @@ def stage_examples(model: StageModel) -> dict[str, ExampleSet]:
         tallies = weighted({name: each.tally() for name, each in sets.items()}, block.dataset).values()
         return sum(each.tokens * each.in_epoch / (each.training + each.held_out) for each in tallies if each.training)
 
-    in_rows, reserved = replace(fitting, seq_len=least), held_out_of_mixtures(recipe, stage)
+    in_rows, reserved = replace(config, seq_len=least), held_out_of_mixtures(recipe, stage)
     replay = ReplayExamples(block.replay, conversation_tokens, in_rows, prompter.first_id, recipe.seed, index, reserved)
     return {**sets, REPLAY: replay}
 

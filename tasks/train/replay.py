@@ -7,7 +7,6 @@ The set is read in a seeded order of its units, and only until it has its share,
 import math
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,18 +15,17 @@ from tokenloom.configs.training import ReplayBlock
 from tokenloom.errors import DataError, error_context
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.mixtures import MixtureFolder
-from tokenloom.storage.runs import Examples, RunFolder, Tally
+from tokenloom.storage.runs import Examples, RunFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.rng import chance, permutation, seed_of
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.decontaminate import ProblemIndex
 from tokenloom.tasks.data.factory import DatasetFactory, Reader
-from tokenloom.tasks.data.mixing import tally_of
 from tokenloom.tasks.data.secrets import find_secret
 from tokenloom.tasks.data.texts import Text
 from tokenloom.tasks.data.tokenizer import Vocabulary, texts_of
 from tokenloom.tasks.train.lineage import lineage, mixtures_of
-from tokenloom.tasks.train.packing import SECRET, Chunk, ExampleConfig
+from tokenloom.tasks.train.packing import SECRET, Chunk, ExampleConfig, ExampleSet
 from tokenloom.tasks.train.start import start_of
 
 _UNIT_BYTES = 2**23
@@ -54,41 +52,41 @@ def _hash(text: str) -> int:
     return seed_of("".join(unicodedata.normalize("NFKC", text).split()))
 
 
-class ReplayExamples:
-    """The replay's examples. `other_tokens` gives the tokens of an epoch's conversations, once those are read."""
+class ReplayExamples(ExampleSet):
+    """The replay's examples. `other_tokens` gives the tokens of an epoch's conversations, once those are read.
+
+    `reserved` has the hashes of the texts that pretraining held out.
+    """
 
     def __init__(
         self,
         block: ReplayBlock,
         other_tokens: Callable[[], float],
-        fitting: ExampleConfig,
+        config: ExampleConfig,
         first_id: int,
         seed: int,
-        excluded: ProblemIndex | None = None,
-        reserved: Iterable[int] = (),
+        excluded: ProblemIndex | None,
+        reserved: Iterable[int],
     ) -> None:
-        self._dataset, self._share, self._other_tokens = replay_reader(block).open(), block.share, other_tokens
-        self._fitting, self._first_id, self._seed, self._excluded = fitting, first_id, seed, excluded
-        self._reserved = reserved
-        self._lengths, self._held_out = np.zeros(fitting.seq_len + 2, np.int64), 0
+        super().__init__(replay_reader(block).open(), config, excluded)
+        self._share, self._other_tokens, self._reserved = block.share, other_tokens, reserved
+        self._first_id, self._seed = first_id, seed
 
     def __iter__(self) -> Iterator[Chunk]:
         """Yields a chunk for each text. The last is cut where the share is reached."""
         others = self._other_tokens()
         wanted = left = max(2, round(others * self._share / (1 - self._share)))
-        vocabulary, seq_len = self._fitting.chat.vocabulary, self._fitting.seq_len
+        vocabulary, seq_len = self._config.chat.vocabulary, self._config.seq_len
         end = vocabulary.special_tokens.end_of_text
         with error_context("replay"):
             for text in self._texts():
                 ids = vocabulary.encode(["", text], [self._first_id, end]).values
                 rows = [ids[start : start + seq_len + 1] for start in range(0, len(ids) - 1, seq_len)]
-                if is_held_out := chance("holdout", text) < self._fitting.block.holdout:
-                    self._held_out += len(rows)
-                else:
+                if not (is_held_out := chance("holdout", text) < self._config.block.holdout):
                     rows = rows[: math.ceil(left / (seq_len + 1))]
                     rows[-1] = rows[-1][: max(2, left - (len(rows) - 1) * (seq_len + 1))]
                     left -= sum(map(len, rows))
-                yield self._chunk(Ragged.of(rows), is_held_out)
+                yield self._counted(self._chunk(Ragged.of(rows), is_held_out))
                 if left <= 0:
                     return
             has = wanted - left
@@ -97,18 +95,10 @@ class ReplayExamples:
                 + (f", or lower `share` to {math.floor(1e4 * has / (has + others)) / 1e4:g}." if has else ".")
             )
 
-    def tally(self) -> Tally:
-        found = tally_of(self._dataset, self._lengths, self._held_out)
-        return replace(found, supervised=found.tokens - found.training - found.held_out)
-
-    def checked_row_length(self) -> int:
-        return self._fitting.seq_len
-
     def _chunk(self, ids: Ragged, is_held_out: bool) -> Chunk:
         supervised = np.ones(len(ids.values), np.bool_)
         supervised[ids.bounds[:-1]] = False
         numbers = self._lengths.sum() + np.arange(len(ids))
-        np.add.at(self._lengths, ids.lengths, 1)
         return Chunk(Examples(ids, supervised), [[] for _ in numbers], np.full(len(ids), is_held_out), numbers)
 
     def _texts(self) -> Iterator[str]:
@@ -126,7 +116,7 @@ class ReplayExamples:
                         dataset.drop(unit, position, "empty document", "it has no text.")
                     elif reserved and _hash(text) in reserved:
                         dataset.drop(unit, position, "held out of the mixture", "pretraining is measured on it.")
-                    elif self._fitting.block.secrets and (secret := find_secret(text)):
+                    elif self._config.block.secrets and (secret := find_secret(text)):
                         dataset.drop(unit, position, SECRET, secret)
                     elif self._excluded and (match := self._excluded.first(text)):
                         dataset.drop(unit, position, match.reason, f"it holds {match}.")

@@ -22,7 +22,7 @@ from tokenloom.tasks.model.samples import Sampling
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.train.distributed import Ranks
-from tokenloom.tasks.train.engine import ModelWithLoss
+from tokenloom.tasks.train.engine import MicroBatch, ModelWithLoss
 
 META = torch.device("meta")
 MODELS = {
@@ -79,7 +79,9 @@ def counted_step(config, fit):
             torch.zeros(fit.rows, fit.tokens, dtype=torch.long, device=META),
             torch.zeros(9, device=META).int(),
         )
-        ModelWithLoss(model, True, chunk_tokens(config, "cuda"))(ids, ids, ids, cu_seqlens, ids)[0].backward()
+        ModelWithLoss(model, True, chunk_tokens(config, "cuda"))(MicroBatch(ids, ids, ids, cu_seqlens, ids, ids))[
+            0
+        ].backward()
     assert state
     return peak.most
 

@@ -63,7 +63,7 @@ def trained(job, *batches):
     trainer = trainer_of(job)
     for batch in batches:
         trainer.train(batch)
-    trainer._wait_for_checkpoint()
+    trainer.writer.wait()
     return trainer
 
 
@@ -144,7 +144,7 @@ def test_with_lag_the_ratio_comes_from_the_stored_log_probabilities(job):
         now = torch.stack([log_probs(trainer.learner.model, each) for each in lagged])
     ratio = (now - torch.tensor([each.logprobs for each in lagged])).exp().clamp(max=2)
     trainer.train(1)
-    trainer._wait_for_checkpoint()
+    trainer.writer.wait()
     update = folder.update()
     assert update.loss == pytest.approx(-(ratio * now * torch.tensor([[0.5], [-0.5]])).mean().item(), abs=1e-4)
     assert update.figures["ratio"] == pytest.approx(ratio.mean().item(), abs=1e-4)
@@ -194,7 +194,9 @@ def test_a_split_that_the_tokenizer_would_not_make_is_trained_as_sampled(job):
 def test_the_id_that_stops_a_sample_is_trained_even_if_it_is_end_of_text(job):
     good, bad = sampled(job)
     learner = trainer_of(job).learner
-    ended = replace(cut(good, 1), ids=[job.setup.end_of_text], finish="stop")
+    ended = replace(
+        cut(good, 1), ids=[read_prompter(job.setup.start).vocabulary.special_tokens.end_of_text], finish="stop"
+    )
     ended = replace(ended, logprobs=log_probs(learner.model, ended).tolist())
     learner.update([[ended, replace(bad, reward=0.5), replace(cut(bad, 1), reward=0.0)]])
     assert log_probs(learner.model, ended).item() > ended.logprobs[0] + 0.1
@@ -324,7 +326,7 @@ def run_batches(job, batches):
     for batch in range(first, batches):
         store_batch(job, batch, sampled(job, version=max(0, batch - job.max_lag), number=batch))
         trainer.train(batch)
-    trainer._wait_for_checkpoint()
+    trainer.writer.wait()
     return trainer
 
 

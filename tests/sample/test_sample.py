@@ -27,8 +27,7 @@ from tokenloom.tasks.stages.registry import dependants, stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.sweep import check_variants, variants_of
 from tokenloom.tasks.stages.verify import verify
-from tokenloom.tasks.train.lineage import lineage
-from tokenloom.tasks.train.trained import trained_texts
+from tokenloom.tasks.train.lineage import lineage, trained_texts
 
 RECIPE = """
 name: student
