@@ -41,7 +41,7 @@ def device_named(name: str, offset: int = 0) -> torch.device:
 
 
 def describe(device: torch.device, precision: torch.dtype, memory_gb: float | None = None, ranks: int = 1) -> Device:
-    """Returns the device as the estimates of memory take it. A CPU's memory is divided among its `ranks`."""
+    """Returns the device as the memory estimates take it. A CPU's memory is divided among its `ranks`."""
     is_gpu = device.type == "cuda"
     total = torch.cuda.get_device_properties(device).total_memory if is_gpu else memory() // ranks
     has_flash = not is_gpu or (precision == torch.bfloat16 and has_fast_bf16(device))
@@ -107,8 +107,11 @@ def sampling_precision(name: str, device: torch.device) -> torch.dtype:
     return choose_precision("fp32" if name == "auto" and device.type == "cpu" else name, device)
 
 
-def should_compile(asked: bool | None, device: torch.device, flops: float = 0) -> bool:
-    """Unless asked, compiles on any GPU that Triton supports, and for a long run on a CPU, if the machine can."""
+def should_compile(asked: bool | None, device: torch.device, flops: float = 0, quiet: bool = False) -> bool:
+    """Unless asked, compiles on any GPU that Triton supports, and for a long run on a CPU, if the machine can.
+
+    If it cannot, that is an error where it was asked for, and else a warning, unless this is `quiet`.
+    """
     is_worth_it = has_fast_bf16(device) if device.type == "cuda" else flops > _WORTH_COMPILING_FLOPS
     if not (is_worth_it if asked is None else asked):
         return False
@@ -119,6 +122,8 @@ def should_compile(asked: bool | None, device: torch.device, flops: float = 0) -
     }
     if not (missing := " and ".join(name for name, is_there in needs.items() if not is_there)):
         return True
+    if quiet:
+        return False
     if asked:
         raise RecipeError(f"`compile` needs {missing}. Install that, or remove the key.")
     log.warning("Training goes on without compiling, which is slower. To compile, install %s.", missing)

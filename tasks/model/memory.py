@@ -3,8 +3,6 @@
 `TrainingMemory` chooses the rows of a micro-batch and whether to checkpoint activations, and `SamplingMemory` the rows
 of the KV cache. `RlMemory` divides a device between the two. `plan`, the early checks and the workers all ask these.
 They go by a device's total memory: what is free varies from run to run, and the rows at once change the rounding.
-
-The estimates count the tensors of eager PyTorch. A compiled layer keeps fewer.
 """
 
 import math
@@ -36,16 +34,22 @@ class TooLarge(RecipeError):
 
 @dataclass(frozen=True)
 class Device:
-    """What one process has. `value_bytes` is the size of an activation, and `memory` is in bytes."""
+    """What one process has, and how it computes. `value_bytes` is the size of an activation. `memory` is in bytes."""
 
     name: str
     memory: int
     value_bytes: int = 4
     has_fast_attention: bool = True
+    compiles: bool = False
+    """Whether layers are compiled for training."""
 
     @property
     def kind(self) -> str:
         return self.name.partition(":")[0]
+
+    def compiling(self, asked: bool | None) -> "Device":
+        """Returns the device as a recipe's `compile` should have it work. A worker also looks for a compiler."""
+        return replace(self, compiles=self.kind == "cuda" and self.value_bytes == 2 if asked is None else asked)
 
     def runs_fast_attention(self, config: ModelConfig) -> bool:
         suits_flash = config.head_width % 8 == 0 and config.head_width <= 256
@@ -121,7 +125,10 @@ class TrainingMemory:
         uses_muon = self.optimizer == "muon" and trained >= matrices
         state = 8 * trained - 4 * matrices * uses_muon
 
-        layer = tokens * _kept_by_layer(config, device, self.seq_len) + (size < 4) * size * config.layer_matrices
+        layer = (
+            tokens * _kept_by_layer(config, device, self.seq_len, device.compiles)
+            + (size < 4) * size * config.layer_matrices
+        )
         kept = config.layers * tokens * config.width * size + layer if recomputes else config.layers * layer
         encoder_layers = math.ceil(math.prod(self.encoder_shape) / config.width)  # counted as the decoder's
         activations = kept + (encoder_layers + 0.5) * layer + 16 * tokens * config.width
@@ -162,12 +169,14 @@ class TrainingMemory:
             yield f"set {stage}.parallel to fsdp on {shards} such GPUs"
 
 
-def _kept_by_layer(config: ModelConfig, device: Device, seq_len: int) -> int:
-    """Returns the bytes that a layer keeps of one token for the backward pass. A norm keeps two tensors in fp32."""
+def _kept_by_layer(config: ModelConfig, device: Device, seq_len: int, compiled: bool) -> int:
+    """Returns the bytes that a layer keeps of one token for the backward pass."""
     queries, keys = config.heads * config.head_width, config.kv_heads * config.head_width
-    norms = 8 * (2 * config.width + (queries + keys if config.family == "qwen3" else 0))
-    mask = 0 if device.has_fast_attention else seq_len
-    return norms + device.value_bytes * (2 * config.width + 4 * queries + 4 * config.ffn_width + mask)
+    normalized = 2 * config.width + (queries + keys if config.family == "qwen3" else 0)
+    values = 2 * config.width + 4 * queries + 3 * config.ffn_width + (0 if device.has_fast_attention else seq_len)
+    if compiled:  # a norm keeps only its input, and SiLU is computed again
+        return device.value_bytes * (values + normalized)
+    return device.value_bytes * (values + config.ffn_width) + 8 * normalized  # a norm keeps two tensors in fp32
 
 
 @dataclass(frozen=True)
@@ -196,7 +205,7 @@ class SamplingMemory:
             "KV cache": rows * self.tokens * 2 * config.layers * config.kv_heads * config.head_width * size,
             # In fp32 they are the logits, their logarithm and top-p's sorted copy, and in fp64 their running sum.
             "logits": rows * config.vocab_size * (32 if device.kind == "cuda" else 24),
-            "prompts": tree * (_kept_by_layer(config, device, 0) + tree * (1 + size)),
+            "prompts": tree * (_kept_by_layer(config, device, 0, False) + tree * (1 + size)),
             "PyTorch": _RUNTIME[device.kind],
         }
         return MemoryEstimate(rows, self.tokens, parts | dict(self.beside))

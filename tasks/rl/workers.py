@@ -53,7 +53,7 @@ class SamplerRank:
     """Every rank holds the whole model, and samples its share of a batch's prompts."""
 
     def __init__(self, job: RlJob, worker: WorkerInfo) -> None:
-        device, precision, described = _device(job, worker)
+        device, precision, described = _device(job, worker, trains=False)
         self._job, self._ranks = job, Ranks(device, worker.rank, worker.world_size)
         work, decode = _work_of(job).sampling(described), Vocabulary(job.setup.files["tokenizer.json"]).decode
         work.fit(described)  # refuses now what would not fit
@@ -221,15 +221,18 @@ class TrainerRank:
         )
 
 
-def _device(job: RlJob, worker: WorkerInfo) -> tuple[torch.device, torch.dtype, Device]:
-    """Sets up this process's device, and returns it with its precision, and as the estimates of memory take it."""
+def _device(job: RlJob, worker: WorkerInfo, trains: bool) -> tuple[torch.device, torch.dtype, Device]:
+    """Sets up this process's device, and returns it with its precision, and as the memory estimates take it."""
     compute = job.setup.compute
     if compute.deterministic:
         use_repeatable_kernels()
     device = choose_device(compute.device, compute.threads, worker.rank)
     precision = sampling_precision(compute.precision, device)
     ranks = max(job.sampler.ranks or 1, job.trainer.ranks or 1)
-    return device, precision, describe(device, precision, compute.memory_gb, ranks)
+    described = describe(device, precision, compute.memory_gb, ranks)
+    can_pack = described.runs_fast_attention(job.setup.model_config)
+    compiles = can_pack and should_compile(compute.compile, device, quiet=not trains)
+    return device, precision, replace(described, compiles=compiles)
 
 
 def _work_of(job: RlJob) -> RlMemory:
@@ -247,18 +250,17 @@ def _work_of(job: RlJob) -> RlMemory:
 
 def _learner(job: RlJob, worker: WorkerInfo) -> Learner:
     """Returns the learner at version 0. With flash attention or a compiler it packs trajectories into one shape."""
-    setup, (device, precision, described) = job.setup, _device(job, worker)
+    setup, (device, precision, described) = job.setup, _device(job, worker, trains=True)
     ranks = Ranks.join(device, worker)
     fits = ranks.all_gather(_work_of(job).trainer(described))
-    can_pack = described.runs_fast_attention(setup.model_config)
-    compiles = can_pack and should_compile(setup.compute.compile, device)
-    packed, tokens = compiles or (can_pack and device.type == "cuda"), min(each.rows * each.tokens for each in fits)
+    packed = described.compiles or (device.type == "cuda" and described.runs_fast_attention(setup.model_config))
+    tokens = min(each.rows * each.tokens for each in fits)
     tokens = round_up(tokens, 64) if packed else min(tokens, PASS_TOKENS[device.type])
 
     model = load_model(setup, 0).place(device, precision)
     reference = load_model(setup, 0).place_for_sampling(device, precision) if job.kl else None
     for each in (model, reference):
-        if each and compiles:
+        if each and described.compiles:
             each.compile_layers()
     if fits[ranks.rank].recomputes:
         model.checkpoint_activations()

@@ -97,7 +97,7 @@ def _training_estimate(recipe: Recipe, stage: str, machine: Machine) -> MemoryEs
     if stage in VISION_STAGES:
         work = _with_encoder(recipe, work)
     is_fast = block.attention == "auto" and device.runs_fast_attention(config)
-    return work.fit(replace(device, has_fast_attention=is_fast))
+    return work.fit(replace(device, has_fast_attention=is_fast).compiling(block.compile))
 
 
 def _with_encoder(recipe: Recipe, work: TrainingMemory) -> TrainingMemory:
@@ -124,7 +124,7 @@ def _rl_estimates(recipe: Recipe, machine: Machine) -> dict[str, MemoryEstimate]
     assert recipe.rl
     block = recipe.rl
     sampler, trainer = (
-        machine(each.device or block.device, each.ranks, block.precision, block.memory_gb)[0]
+        machine(each.device or block.device, each.ranks, block.precision, block.memory_gb)[0].compiling(block.compile)
         for each in (block.sampler, block.trainer)
     )
     config, ranks = planned_model(recipe, "rl"), (block.sampler.ranks, block.trainer.ranks)

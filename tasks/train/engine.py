@@ -107,6 +107,9 @@ class Engine:
         self.fast = compute.attention == "auto" and mine.runs_fast_attention(model.config)
         if self.fast and not compute.deterministic:
             use_flash_attention_3(device)
+        flops = model.config.flops_per_token(size.seq_len) * size.seq_len * size.rows * size.steps
+        self.compiled = should_compile(compute.compile, device, flops)
+        mine = replace(mine, has_fast_attention=self.fast, compiles=self.compiled)
 
         rows = math.ceil(size.rows / ranks.world_size)
         work = TrainingMemory(
@@ -122,11 +125,9 @@ class Engine:
             frozen_parameters=sum(each.numel() for each in model.parameters() if not each.requires_grad),
             encoder_shape=model.encoder_shape,
         )
-        fits = ranks.all_gather(work.fit(replace(mine, has_fast_attention=self.fast)))
+        fits = ranks.all_gather(work.fit(mine))
         self.micro_rows = even_rows(rows, min(each.rows for each in fits))
         self.fit = work.estimate(mine, self.micro_rows, fits[ranks.rank].recomputes)
-        flops = model.config.flops_per_token(size.seq_len) * size.seq_len * size.rows * size.steps
-        self.compiled = should_compile(compute.compile, device, flops)
 
         # FSDP moves each layer as it shards it, so a model may be larger than one device.
         model.precision = precision

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import cli, write_project
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -133,6 +134,33 @@ def test_on_the_defaults_each_stage_fits_its_gpu_or_is_refused(name, gib, monkey
         counted += processes * fit.parts["PyTorch"]
         assert counted <= device.memory
         assert fit.bytes == pytest.approx(counted, rel=0.2)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_estimate_counts_what_a_compiled_layer_keeps(family):
+    config, ids = ModelConfig(64, 128, 1, 64, 2, 2, 32, 192, family=family), torch.arange(128)[None]
+    kept = {}
+
+    def keep(tensor):
+        if 128 in tensor.shape:  # which the weights have not
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    model = Decoder(config).place(torch.device("cpu"), torch.bfloat16)
+    torch.compiler.reset()
+    model.compile_layers()
+    with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"), saved_tensors_hooks(keep, lambda x: x):
+        hidden = model(ids % 64, ids, cu_seqlens=torch.tensor([0, 128], dtype=torch.int32))
+    device = Device("cuda:0", GIB, 2, compiles=True)
+    one, two = (TrainingMemory("sft", replace(config, layers=n), 128, 1).estimate(device, 1, False) for n in (1, 2))
+    estimated = two.parts["activations"] - one.parts["activations"] - 2 * config.layer_matrices
+    assert estimated == pytest.approx(sum(kept.values()) - hidden.nbytes, rel=0.06)  # less the last norm's input
+
+
+def test_a_compiled_trainer_leaves_the_sampler_more_rows():
+    work, eager = RlMemory(MODELS["minicoder"], 768, 512, 2, False, shares_device=True), Device("cuda:0", 80 * GIB, 2)
+    before, after = (work.sampling(each).fit(each).rows for each in (eager, replace(eager, compiles=True)))
+    assert after > 1.2 * before
 
 
 def remedy(work, gib):

@@ -167,7 +167,7 @@ def test_with_lag_the_ratio_comes_from_the_stored_log_probabilities(job):
 @torch.compiler.set_stance(force_backend="aot_eager")
 def test_the_gradient_is_that_of_each_sample_alone_however_they_are_batched(job, compute, monkeypatch):
     monkeypatch.setattr("tokenloom.tasks.rl.loss.chunk_tokens", lambda *_: 16)
-    monkeypatch.setattr("tokenloom.tasks.rl.workers.should_compile", lambda asked, _: bool(asked))
+    monkeypatch.setattr("tokenloom.tasks.rl.workers.should_compile", lambda asked, *_, **__: bool(asked))
     job = replace(job, sampling=Sampling(30, 0.6, ()))
     long, short, other = sampled(job, (1.0, 0.0, 0.5))
     even = sampled(job, (0.2, 0.2), number=1)
