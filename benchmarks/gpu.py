@@ -11,14 +11,18 @@ that all the attention in that formula is really computed.
 import argparse
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
 import time
 import unittest
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,16 +33,20 @@ import torch
 
 from tokenloom.errors import TokenloomError
 from tokenloom.storage.arrays import Ragged
+from tokenloom.tasks.common.workers import WorkerGroup
 from tokenloom.tasks.model.config import ModelConfig, round_up
 from tokenloom.tasks.model.decoder import Decoder
 from tokenloom.tasks.model.devices import choose_device, describe, peak_tflops, sampling_precision, should_compile
 from tokenloom.tasks.model.memory import GIB, MemoryEstimate, RlMemory, SamplingMemory
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
-from tokenloom.tasks.model.weights import safetensors_parts
+from tokenloom.tasks.model.sources import WEIGHTS
+from tokenloom.tasks.model.weights import parse_weights, safetensors_parts
+from tokenloom.tasks.rl.job import Handover, open_handover
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
 from tokenloom.tasks.rl.publisher import WeightPublisher
 from tokenloom.tasks.train.batch import Batch, Prefetcher
+from tokenloom.tasks.train.checkpoint import OPTIMIZER, BackgroundWriter, HostCopy
 from tokenloom.tasks.train.config import ComputeConfig, OptimizerConfig
 from tokenloom.tasks.train.distributed import Ranks
 from tokenloom.tasks.train.engine import Engine, RunSize
@@ -52,8 +60,7 @@ TINY = ModelConfig(1024, 32, 1, 64, 1, 1, 64, 64)
 CALL_SECONDS, LATEST_START = 570, 240
 WARM_STEPS, TIMED_STEPS = 2, 4
 PEER_MICRO_ROWS = 8
-MOST_GRADIENT_ERROR, MOST_RATIO_ERROR = 0.1, 0.02
-PROMPT_TOKENS, MEAN_SAMPLE = (8, 4) if REHEARSAL else (256, 256)
+MOST_ERRORS = {"gradient_error": 0.1, "ratio_error": 0.02, "resume_error": 1e-4}
 
 Results = dict[str, Any]
 
@@ -120,7 +127,7 @@ def forget_peaks(device: torch.device) -> None:
 
 def checks(_: ModelConfig, device: torch.device) -> Results:
     torch.backends.cuda.matmul.allow_tf32 = False  # they compare with fp32
-    suite = unittest.defaultTestLoader.loadTestsFromNames(["tests.gpu.checks", "tests.gpu.rl_checks"])
+    suite = unittest.defaultTestLoader.loadTestsFromName("benchmarks.gpu_checks")
     done = unittest.TextTestRunner(verbosity=2).run(suite)
     failed = {str(test): text for test, text in done.failures + done.errors}
     return {"passed": done.testsRun - len(failed) - len(done.skipped)} | ({"error": failed} if failed else {})
@@ -177,11 +184,17 @@ def peer(config: ModelConfig, device: torch.device) -> Results:
     return speed(config, rows * config.context / timed(step, device), device) | {"grad_norm": float(norms[-1])}
 
 
+def sample_tokens(config: ModelConfig) -> int:
+    """A prompt has an eighth of the context, and an answer up to twice that."""
+    return 3 * config.context // 8
+
+
 def rollout(sampler: DecoderSampler, config: ModelConfig, groups: int, number: int) -> list[list[SimpleNamespace]]:
     """Groups of 8, whose lengths are uneven since a share of the vocabulary ends a sample."""
-    prompts = np.random.default_rng(number).integers(config.vocab_size, size=(groups, PROMPT_TOKENS)).tolist()
+    length = sample_tokens(config) // 3
+    prompts = np.random.default_rng(number).integers(config.vocab_size, size=(groups, length)).tolist()
     requests = [Request(tuple(prompt), tuple(range(8 * at, 8 * at + 8))) for at, prompt in enumerate(prompts)]
-    sampling = Sampling(2 * MEAN_SAMPLE, 1.0, tuple(range(config.vocab_size // MEAN_SAMPLE)))
+    sampling = Sampling(2 * length, 1.0, tuple(range(config.vocab_size // length)))
     return [
         [SimpleNamespace(**vars(each), prompt_ids=prompt, reward=at % 2) for at, each in enumerate(group)]
         for prompt, group in zip(prompts, sampler.sample(requests, sampling), strict=True)
@@ -194,47 +207,140 @@ def sampling(config: ModelConfig, device: torch.device) -> Results:
     forget_peaks(device)
     seconds = timed(lambda number: drawn.append(rollout(sampler, config, groups, number)), device, 1, 1)
     logprobs = [value for group in drawn[-1] for each in group for value in each.logprobs]
-    fit = SamplingMemory("", config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups).fit(describe(device, precision))
+    fit = SamplingMemory("", config, sample_tokens(config), 8 * groups).fit(describe(device, precision))
     found = {"at_once": str(fit), "tokens_per_second": len(logprobs) / seconds, "entropy": -np.mean(logprobs)}
     return found | memory(fit, device)
 
 
+def checkpoint(config: ModelConfig, device: torch.device) -> Results:
+    """A checkpoint is copied to the host, and written to the temp folder while steps go on. Loaded, it repeats them."""
+    rows, writer = 2 if REHEARSAL else 64, BackgroundWriter()
+    settings = OptimizerConfig(6e-4, "muon", 0.1)
+    engine = Engine(model_of(config, device), Ranks(device), RunSize(rows, config.context), settings, ComputeConfig())
+    losses = []
+
+    def step(number: int) -> None:
+        losses.append(engine.step(engine.split(batch_of(config, rows, number)), 6e-4).wait().losses[0])
+
+    def write(folder: Path, copy: HostCopy) -> None:
+        start = time.perf_counter()
+        for name, data in copy.files().items():
+            with (folder / name).open("wb") as file:
+                file.writelines([data] if isinstance(data, bytes) else data)
+        found["write_seconds"] = time.perf_counter() - start
+
+    def load(folder: Path) -> None:
+        engine.model.load_state_dict(parse_weights((folder / WEIGHTS).read_bytes()))
+        engine.optimizers.load_state(safetensors.torch.load((folder / OPTIMIZER).read_bytes()))
+
+    def save(folder: Path) -> None:
+        writer.submit(write, folder, HostCopy(engine.model, engine.optimizers, engine.ranks))
+
+    found = {"step_seconds": timed(step, device)}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        found["stall_seconds"] = timed(lambda _: save(folder), device, 0, 1)
+        found["step_seconds_while_writing"] = timed(step, device, 0, 3)
+        writer.wait()
+        found["gib"] = sum(each.stat().st_size for each in folder.iterdir()) / GIB
+        found["load_seconds"] = timed(lambda _: load(folder), device, 0, 1)
+    timed(step, device, 0, 3)
+    found["resume_error"] = float(np.abs(np.divide(losses[-3:], losses[-6:-3]) - 1).max())
+    return found | memory(engine.fit, device)
+
+
+class RlWorker:
+    """What RL's two processes share: one device, which they divide by the memory estimate, and the hand-over."""
+
+    def __init__(self, config: ModelConfig, device: torch.device, groups: int, handover: Handover) -> None:
+        self.config, self.device, self.groups, self.handover = config, choose_device(device.type), groups, handover
+        self.precision = sampling_precision("auto", device)
+        self.described = replace(describe(device, self.precision), compiles=should_compile(None, device))
+        self.work = RlMemory(config, sample_tokens(config), 8 * groups, 1, has_reference=False, shares_device=True)
+        self.model = model_of(config, device).place(device, self.precision)
+        self.fit = self.prepare()
+        forget_peaks(device)
+
+    def prepare(self) -> MemoryEstimate:
+        raise NotImplementedError
+
+    def timed(self, method: str, *args: Any) -> tuple[float, Any]:
+        found = []
+        return timed(lambda _: found.append(getattr(self, method)(*args)), self.device, 0, 1), found[0]
+
+    def checksum(self) -> int:
+        """Of the weights as the sampler should hold them."""
+        return reduce(lambda crc, part: zlib.crc32(part, crc), self.weights(), 0)
+
+    def weights(self) -> Iterator[bytes | memoryview]:
+        return safetensors_parts(self.model.state_dict(), self.precision)
+
+    def memory(self) -> Results:
+        return {"at_once": str(self.fit)} | memory(self.fit, self.device)
+
+
+class RlSampler(RlWorker):
+    def prepare(self) -> MemoryEstimate:
+        work = self.work.sampling(self.described)
+        self.sampler = DecoderSampler(self.model, work=work, device=self.described)
+        self.publisher = WeightPublisher(self.model, copy=lambda tensor, _: (tensor, lambda: True))
+        fit = work.fit(self.described)
+        return replace(fit, parts={name: size for name, size in fit.parts.items() if name != "the trainer"})
+
+    def take(self, version: int) -> None:
+        for name, tensor in safetensors.torch.load_file(self.handover.path_of(version)).items():
+            self.publisher.stage(version, name, tensor)
+        self.publisher.publish(version)
+
+    def rollout(self, number: int) -> list[list[SimpleNamespace]]:
+        return rollout(self.sampler, self.config, self.groups, number)
+
+
+class RlTrainer(RlWorker):
+    def prepare(self) -> MemoryEstimate:
+        model, ranks, fit = self.model, Ranks(self.device), self.work.trainer(self.described)
+        if self.described.compiles:
+            model.compile_layers()
+        if fit.recomputes:
+            model.checkpoint_activations()
+        settings = LearnerConfig(1e-5, 1.0, round_up(fit.rows * fit.tokens, 64), packed=True)
+        self.update = Learner(settings, model, None, Optimizers(model, OptimizerConfig(1e-5), ranks), ranks).update
+        return fit
+
+    def hand_over(self, version: int) -> None:
+        self.handover.put(version, self.weights(), on_part=len)
+
+
 def rl(config: ModelConfig, device: torch.device) -> Results:
-    """A batch's rollout, its update and the hand-over of the weights, in turn on one device."""
-    precision, groups = sampling_precision("auto", device), 2 if REHEARSAL else 32
-    described, work = (
-        describe(device, precision),
-        RlMemory(config, PROMPT_TOKENS + 2 * MEAN_SAMPLE, 8 * groups, 2, False, True),
-    )
-    served, model = (model_of(config, device).place(device, precision) for _ in range(2))
-    sampler, fit = DecoderSampler(served, work=work.sampling(described), device=described), work.trainer(described)
-    if should_compile(None, device):
-        model.compile_layers()
-    if fit.recomputes:
-        model.checkpoint_activations()
-    settings = LearnerConfig(1e-6, 1.0, round_up(fit.rows * fit.tokens, 64), packed=True)
-    learner = Learner(settings, model, None, Optimizers(model, OptimizerConfig(1e-6), Ranks(device)), Ranks(device))
-    batches, metrics = [], []
-    sampled = timed(lambda number: batches.append(rollout(sampler, config, groups, number)), device, 1, 1)
-    trained = timed(lambda number: metrics.append(learner.update(batches[number])), device, 1, 1)
-    publisher = WeightPublisher(served, copy=lambda tensor, _: (tensor, lambda: True))
+    """RL's sampler and trainer as two processes on one device. They take a batch in turn, and then one at once."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
+    with ExitStack() as held:
+        handover, found = held.enter_context(open_handover(max_lag=1)), {}
+        job = config, device, 2 if REHEARSAL else 32, handover
+        sampler, trainer = (
+            held.enter_context(WorkerGroup(name, f"benchmarks.gpu:{name}", *job, descriptors=handover.descriptors))
+            for name in ("RlSampler", "RlTrainer")
+        )
+        for version in (1, 2):  # the first round warms up
+            found["rollout_seconds"], batch = sampler.call("timed", "rollout", version)
+            found["update_seconds"], metrics = trainer.call("timed", "update", batch)
+            found["hand_over_seconds"], _ = trainer.call("timed", "hand_over", version)
+            found["take_seconds"], _ = sampler.call("timed", "take", version)
+        in_turn, tokens = sum(found.values()), sum(len(each.ids) for group in batch for each in group)
+        if sampler.call("checksum") != trainer.call("checksum"):
+            found["error"] = "The sampler did not get the trainer's weights."
 
-    def hand_over(number: int) -> None:
-        with tempfile.NamedTemporaryFile() as file:
-            file.writelines(safetensors_parts(model.state_dict(), precision))
-            file.flush()
-            for name, tensor in safetensors.torch.load_file(file.name).items():
-                publisher.stage(number + 1, name, tensor)
-            publisher.publish(number + 1)
-
-    tokens = sum(len(each.ids) for group in batches[-1] for each in group)
-    found = {"rollout_seconds": sampled, "update_seconds": trained, "tokens_per_second": tokens / (sampled + trained)}
-    found |= {"handover_seconds": timed(hand_over, device, 1, 1), "grad_norm": metrics[-1]["grad_norm"]}
-    return (
-        found
-        | {"trainer": str(fit), "ratio": metrics[0]["ratio"]}
-        | memory(work.sampling(described).fit(described), device)
-    )
+        start = time.perf_counter()
+        updating = held.enter_context(ThreadPoolExecutor(1)).submit(trainer.call, "update", batch)
+        sampler.call("rollout", 2)
+        updating.result()
+        found["seconds_at_once"] = time.perf_counter() - start
+        found |= {
+            "tokens_per_second": tokens / in_turn,
+            "grad_norm": metrics["grad_norm"],
+            "ratio_error": abs(metrics["ratio"] - 1),
+        }
+        return found | {"sampler": sampler.call("memory"), "trainer": trainer.call("memory")}
 
 
 PARTS: dict[str, tuple[Callable[[ModelConfig, torch.device], Results], ModelConfig]] = {
@@ -242,6 +348,7 @@ PARTS: dict[str, tuple[Callable[[ModelConfig, torch.device], Results], ModelConf
     "nanocoder": (partial(training, rows=256, optimizer="muon"), NANOCODER),
     "minicoder": (partial(training, rows=256, optimizer="muon"), MINICODER),
     "sft": (partial(training, rows=2, optimizer="adamw"), QWEN3),
+    "checkpoint": (checkpoint, MINICODER),
     "sampler": (sampling, MINICODER),
     "rl": (rl, replace(QWEN3, context=2048)),
     "nanocoder-transformers": (peer, NANOCODER),
@@ -266,7 +373,7 @@ def measure(name: str) -> Results:
         return {"error": str(error)}
     if broken := [key for key, value in found.items() if isinstance(value, float) and not math.isfinite(value)]:
         found["error"] = f"Its {broken[0]} is not finite."
-    elif found.get("gradient_error", 0) > MOST_GRADIENT_ERROR or abs(found.get("ratio", 1) - 1) > MOST_RATIO_ERROR:
+    elif any(found.get(key, 0) > most for key, most in MOST_ERRORS.items()):
         found["error"] = "It disagrees with the plain computation."
     return found
 

@@ -18,7 +18,7 @@ from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import columns, counted, paragraph, printable, size_text
 from tokenloom.tasks.mixture.manifest import phase_table
 from tokenloom.tasks.model.config import ModelConfig
-from tokenloom.tasks.model.flops import MEMORY_GIB, PEAK_TFLOPS
+from tokenloom.tasks.model.gpus import MEMORY_GIB, PEAK_TFLOPS
 from tokenloom.tasks.model.memory import GIB, Device, TooLarge, first_gpu
 from tokenloom.tasks.stages.checks import changed_stages
 from tokenloom.tasks.stages.memory import (

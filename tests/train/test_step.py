@@ -279,6 +279,7 @@ def test_the_gpu_command_runs_every_part_without_the_other_dependencies(tmp_path
     results = json.loads((tmp_path / "gpu.json").read_text())
     assert results["checks"]["passed"] >= 6
     assert all(results[part]["tokens_per_second"] > 0 for part in ("nanocoder", "sft", "sampler", "rl"))
+    assert results["checkpoint"]["gib"] > 0 == results["checkpoint"]["resume_error"]
 
 
 @pytest.mark.parametrize(
@@ -286,6 +287,7 @@ def test_the_gpu_command_runs_every_part_without_the_other_dependencies(tmp_path
     [
         ("decoder.Norm.forward = lambda self, x: x * self.weight.to(x.dtype) * float('nan')", ["sampler"]),
         ("decoder.fast_attention = lambda query, key, value, *_: (query + key + value) / 3", ["nanocoder", "sft"]),
+        ("decoder.Decoder.load_state_dict = lambda *_: None", ["checkpoint"]),
     ],
 )
 def test_the_gpu_command_fails_a_model_that_computes_wrong_numbers(tmp_path, fault, parts):
