@@ -38,6 +38,8 @@ class Binding:
     """For a stage that trains, its decoder's `ModelConfig`."""
     earlier_rows: int = 0
     """For pretraining, the rows of its mixture that the starting model had read."""
+    fim_spellings: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each FIM token that is added to a loaded model, the ids from whose embeddings its own starts."""
 
 
 @dataclass(frozen=True)

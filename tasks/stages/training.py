@@ -113,7 +113,12 @@ class TrainingStage(DatasetStage):
 
     def binding(self) -> Binding:
         model = self.model
-        return replace(super().binding(), model=asdict(model.config), earlier_rows=model.earlier_rows)
+        return replace(
+            super().binding(),
+            model=asdict(model.config),
+            earlier_rows=model.earlier_rows,
+            fim_spellings=model.fim_spellings,
+        )
 
     def bind(self) -> None:
         is_new = not self.folder.binding()

@@ -53,6 +53,7 @@ class TrainSetup:
     files: dict[str, bytes]
     optimizer: OptimizerConfig
     compute: ComputeConfig
+    fim_spellings: dict[int, tuple[int, ...]]
     vision: Vision | None = None
     edition: int = 2
 

@@ -6,7 +6,7 @@ import torch
 from tokenloom.storage.runs import Checkpoint
 from tokenloom.tasks.common.rng import seed_of
 from tokenloom.tasks.model.decoder import Decoder
-from tokenloom.tasks.model.sources import WEIGHTS
+from tokenloom.tasks.model.sources import WEIGHTS, ModelSource
 from tokenloom.tasks.model.weights import parse_weights, read_decoder
 from tokenloom.tasks.train.checkpoint import OPTIMIZER, RANDOM
 from tokenloom.tasks.train.config import TrainSetup, Vision
@@ -18,7 +18,7 @@ def load_model(setup: TrainSetup, step: int) -> Decoder:
     if setup.vision:
         return _load_vision_model(setup, setup.vision, step)
     if setup.start and not step:
-        return read_decoder(setup.start, setup.model_config)
+        return _starting_decoder(setup, setup.start)
     model = Decoder(setup.model_config)
     if step:
         model.load_state_dict(parse_weights(setup.folder.read_checkpoint(step, WEIGHTS)))
@@ -27,12 +27,21 @@ def load_model(setup: TrainSetup, step: int) -> Decoder:
     return model
 
 
+def _starting_decoder(setup: TrainSetup, start: ModelSource) -> Decoder:
+    """Each added FIM token starts as the mean of the tokens that spell it, so that the three differ."""
+    model = read_decoder(start, setup.model_config)
+    for table in (model.embed_tokens.weight.data, model.head.data):
+        for token, spelling in setup.fim_spellings.items():
+            table[token] = table[list(spelling)].mean(0)
+    return model
+
+
 def _load_vision_model(setup: TrainSetup, vision: Vision, step: int) -> Decoder:
     from tokenloom.tasks.model.vision import add_encoder, read_vision_decoder  # an optional extra
 
     assert setup.start
     if vision.encoder and not step:
-        decoder = read_decoder(setup.start, setup.model_config)
+        decoder = _starting_decoder(setup, setup.start)
         model = add_encoder(decoder, vision.encoder.folder, vision.vision_config, seed_of(setup.seed, "projector"))
     else:
         source = Checkpoint(setup.folder, step) if step else setup.start

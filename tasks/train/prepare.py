@@ -57,6 +57,7 @@ def train_setup(model: StageModel) -> TrainSetup:
         files=files | tokenizer_files(prompter, images=vision is not None),
         optimizer=settings_of(OptimizerConfig, block),
         compute=settings_of(ComputeConfig, block),
+        fim_spellings=model.fim_spellings,
         vision=vision,
         edition=block.edition,
     )

@@ -28,7 +28,7 @@ from tokenloom.tasks.model.description import Description
 from tokenloom.tasks.model.sources import Pretrained, PretrainedEncoder, read_model_config, read_vision_config
 from tokenloom.tasks.train import defaults
 from tokenloom.tasks.train.lineage import Ancestor, lineage, mixtures_of
-from tokenloom.tasks.train.tokenizer_files import start_prompter
+from tokenloom.tasks.train.tokenizer_files import spell_added_fim_tokens, start_prompter
 
 _ROW_TOKENS = 4096  # unless a conversation needs more, since a model's context may be thirty times as long
 _CHOSEN = ("optimizer", "learning_rate", "embedding_scale", "batch_rows")
@@ -151,6 +151,15 @@ class StageModel:
         sizes["ffn_width"] = model.ffn_width or round_up(math.ceil(model.width * 8 / 3), 64)
         size = size or (trained.vocab_size if trained else 0)
         return ModelConfig(size, seq_len, head_width=model.width // model.heads, **sizes)
+
+    @cached_property
+    def fim_spellings(self) -> dict[int, tuple[int, ...]]:
+        """The ids from which each FIM token starts that a loaded model lacks. A started stage keeps its own."""
+        if self._binding:
+            return self._binding.fim_spellings
+        if not isinstance(self.start, Pretrained):
+            return {}
+        return spell_added_fim_tokens(self.start.describe(), self.prompter.vocabulary)
 
     @cached_property
     def block(self) -> Any:

@@ -34,6 +34,14 @@ def start_prompter(start: ModelSource, model: Description | None = None) -> Prom
     return Prompter(vocabulary, template is not None, template, _own_bos(vocabulary), stops, model.sampling)
 
 
+def spell_added_fim_tokens(model: Description, vocabulary: Vocabulary) -> dict[int, tuple[int, ...]]:
+    """Returns, by its id, the ids that spell the name of each FIM token that the model's own tokenizer lacks."""
+    own, names = Tokenizer.from_str(model.tokenizer), [name for role, name in vocabulary.names.items() if "fim" in role]
+    own.no_padding()
+    added = [name for name in names if own.token_to_id(name) is None]
+    return {vocabulary.entries[name]: tuple(own.encode(name, add_special_tokens=False).ids) for name in added}
+
+
 def tokenizer_files(prompter: Prompter, images: bool = False) -> dict[str, bytes]:
     """Returns the files with which `transformers` prompts, samples and stops as `prompter` does."""
     vocabulary = prompter.vocabulary

@@ -4,13 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from pretrained import LLAMA3, byte_level_tokenizer, published, saved
-from support import build_mixture, project
+from support import build_mixture, project, write_jsonl
 from tokenizers import Tokenizer
 
 from tokenloom import RecipeError, load_recipe
@@ -19,12 +20,14 @@ from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
+from tokenloom.tasks.train.loading import load_model
 from tokenloom.tasks.train.loop import train
-from tokenloom.tasks.train.prepare import pretrain_job
+from tokenloom.tasks.train.prepare import pretrain_job, train_setup
 from tokenloom.tasks.train.start import StageModel
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIM_PARTS = ("prefix", "suffix", "middle")
 
 
 @torch.no_grad()
@@ -148,3 +151,31 @@ def test_a_models_own_bos_opens_each_document_in_training_and_in_every_file_of_t
         == StageModel(recipe, "sft").prompter.encode("x")[0]
         == bos
     )
+
+
+@pytest.mark.parametrize("changes", [{"tie_word_embeddings": True}, {"vocab_size": 341}], ids=["spare rows", "grown"])
+def test_added_fim_tokens_start_from_their_names_unless_the_stage_started_without_that(tmp_path, changes):
+    tokenizer = byte_level_tokenizer(["<|endoftext|>"])
+    folder = published(tmp_path / "model", "llama", tokenizer, **changes)
+    write_jsonl(tmp_path / "chats.jsonl", [{"prompt": "Hi", "completion": "Yo"}])
+    given = "mixture=null", "pretrain=null", f"model.load={folder}", f"sft.dataset.files={tmp_path}/chats.jsonl"
+    new, old = (project(tmp_path, *given, f"name={name}") for name in ("new", "old"))
+    stage_of(new, "sft").bind()
+    run_folder(old, "sft").bind(replace(run_folder(new, "sft").binding(), fim_spellings={}))
+
+    model = StageModel(new, "sft")
+    before, after = (load_model(train_setup(StageModel(each, "sft")), 0) for each in (old, new))
+    torch.testing.assert_close(
+        before.state_dict(), read_decoder(model.start, model.config).state_dict(), rtol=0, atol=0
+    )
+    names = {model.prompter.vocabulary.entries[name]: name for name in map("<|fim_{}|>".format, FIM_PARTS)}
+    for was, now in ((before.embed_tokens.weight, after.embed_tokens.weight), (before.head, after.head)):
+        assert (was != now).any(1).nonzero().flatten().tolist() == sorted(names)
+        for token, name in names.items():
+            torch.testing.assert_close(now[token], was[tokenizer.encode(name).ids].mean(0))
+
+
+def test_a_models_own_fim_tokens_keep_their_embeddings(tmp_path):
+    folder = published(tmp_path / "model", "llama", byte_level_tokenizer(map("<fim_{}>".format, FIM_PARTS)))
+    recipe = project(tmp_path, "mixture=null", "pretrain=null", f"model.load={folder}", "sft.dataset.files=none.jsonl")
+    assert StageModel(recipe, "sft").fim_spellings == {}
