@@ -138,7 +138,7 @@ def test_on_the_defaults_each_stage_fits_its_gpu_or_is_refused(name, gib, monkey
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_the_estimate_counts_what_a_compiled_layer_keeps(family):
-    config, ids = ModelConfig(64, 128, 1, 64, 2, 2, 32, 192, family=family), torch.arange(128)[None]
+    config, ids = ModelConfig(64, 128, 1, 256, 8, 8, 32, 768, family=family), torch.arange(128)[None]
     kept = {}
 
     def keep(tensor):
@@ -154,7 +154,7 @@ def test_the_estimate_counts_what_a_compiled_layer_keeps(family):
     device = Device("cuda:0", GIB, 2, compiles=True)
     one, two = (TrainingMemory("sft", replace(config, layers=n), 128, 1).estimate(device, 1, False) for n in (1, 2))
     estimated = two.parts["activations"] - one.parts["activations"] - 2 * config.layer_matrices
-    assert estimated == pytest.approx(sum(kept.values()) - hidden.nbytes, rel=0.06)  # less the last norm's input
+    assert estimated == pytest.approx(sum(kept.values()) - hidden.nbytes, rel=0.04)  # less the last norm's input
 
 
 def test_a_compiled_trainer_leaves_the_sampler_more_rows():

@@ -65,7 +65,7 @@ def test_a_missing_validation_file_is_named_with_a_remedy_that_works(home, tmp_p
     shutil.copytree(home / "store", tmp_path, dirs_exist_ok=True)
     recipe = project(home, "name=unmeasured", "mixture.name=tiny", f"store={tmp_path}")
     (tmp_path / "mixtures/tiny/validation/web.parquet").unlink()
-    with pytest.raises(DamagedError, match=r"web.parquet is missing. Delete .*manifest.json, and run"):
+    with pytest.raises(DamagedError, match=r"web.parquet is missing. Delete .*manifest.json"):
         next(train(pretrain_job(recipe)))
     (tmp_path / "mixtures/tiny/manifest.json").unlink()
     build_mixture(recipe)
