@@ -51,7 +51,7 @@ class SamplingBlock(Block):
     device: Annotated[Device, Operational] = "auto"
     """Where the model runs: auto, cpu, cuda or cuda:N."""
     threads: Annotated[Count | None, Operational] = None
-    """CPU threads of the model's process. The default is one for each core."""
+    """How many CPU threads the model's process has. The default is one for each core."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], Operational] = "auto"
     """The floating-point format. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
     micro_rows: Annotated[Count | None, Operational] = None
@@ -77,7 +77,7 @@ class SampleBlock(ScreenedBlock, SamplingBlock):
     temperature: Positive = 0.8
     """The sampling temperature."""
     ranks: Annotated[Count | None, Operational] = None
-    """Processes that share the problems. The default is one for each GPU."""
+    """How many processes share the problems. The default is one for each GPU."""
 
 
 class EvaluateBlock(SamplingBlock):

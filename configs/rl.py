@@ -45,22 +45,22 @@ class SandboxBlock(Block):
     isolation: Annotated[Literal["kernel", "none"], Operational] = "kernel"
     """`none` runs generated code with your own rights."""
     cpu_seconds: Positive | None = None
-    """CPU time of one run of a program. The default is four times its reference solution's, and at least 5."""
+    """The CPU time of one run of a program. The default is four times its reference solution's, and at least 5."""
     memory_mb: Annotated[Count, Field(ge=64)] | None = None
-    """Its address space. The default is twice what its reference solution needs, and at least 1024."""
+    """A program's address space, in MiB. The default is twice its reference solution's, and at least 1024."""
     packages: PackageNames = ["numpy"]  # noqa: RUF012
     """Installed packages that answers may import."""
     workers: Annotated[Count | None, Operational] = None
-    """Answers graded at once. The default is one for each core."""
+    """How many answers are graded at once. The default is one for each core."""
 
 
 class WorkerBlock(Block):
     device: Device | None = None
     """The first rank's device, and each further rank takes the next GPU. The default is the stage's."""
     ranks: Count = 1
-    """Processes that share each batch."""
+    """How many processes share each batch."""
     threads: Count | None = None
-    """CPU threads of each rank. The default is the stage's."""
+    """How many CPU threads each rank has. The default is the stage's."""
 
 
 class ScreenedBlock(Block):
@@ -86,17 +86,17 @@ class RlBlock(ScreenedBlock, StageBlock):
     stage = "rl"
 
     batches: Annotated[Count, Operational] = 200
-    """Raising it continues a finished run."""
+    """How many batches are trained, with one update each. Raising it continues a finished run."""
     groups: Count = 32
-    """Problems in a batch."""
+    """How many problems a batch poses."""
     group_size: Annotated[Count, Field(ge=2)] = 8
-    """Samples of each problem."""
+    """How many samples are drawn for each problem."""
     max_lag: Whole = 2
     """How many versions the sampler is behind the trainer, once that many exist. 0 is on-policy."""
     max_new_tokens: Count = 256
-    """The most tokens in a sample."""
+    """A sample is cut off after so many tokens."""
     temperature: Positive = 1.0
-    """Of the sampling."""
+    """Samples are drawn at this temperature."""
     top_p: Annotated[Rate, Field(gt=0)] = 1.0
     """Draw only from the likeliest tokens that together have this probability."""
     stop: Texts = []  # noqa: RUF012
@@ -105,8 +105,8 @@ class RlBlock(ScreenedBlock, StageBlock):
     """`own` prompts a chat model with its own template."""
     prefill: str = ""
     """Text that opens every answer, such as a code fence. The model continues it."""
-    learning_rate: Positive = 1e-6
-    """The same for every batch."""
+    learning_rate: Positive | None = None
+    """The learning rate of every batch. The default is a tenth of the one that SFT would give the model."""
     kl: Weight = 0.0
     """The weight of a KL penalty towards the reference model, which is the starting one."""
     retire_after: Whole | None = 2
@@ -118,13 +118,13 @@ class RlBlock(ScreenedBlock, StageBlock):
     eval_problems: Count = 256
     """The most held-out problems to measure."""
     eval_every: Annotated[Count | None, Operational] = None
-    """Batches between measurements of the pass rate. It is always measured before and after."""
+    """The held-out pass rate is measured before and after training, and also every so many batches."""
     checkpoint_every: Annotated[Count, Operational] = 20
-    """Batches between checkpoints. A run that was stopped replays the updates since the last one."""
+    """A checkpoint is stored every so many batches. A stopped run repeats the updates since the last one."""
     patience: Annotated[Count, Operational] = 20
-    """Batches in a row without any advantage, after which the run stops."""
+    """The run stops after so many batches in a row in which no group's rewards differ."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], Operational] = "auto"
-    """Of the activations. `auto` is bf16 on a GPU that has it. The trainer's weights are always fp32."""
+    """The format of the activations. `auto` is bf16 on a GPU that has it. The trainer's weights are always fp32."""
     reward: RewardBlock = RewardBlock()
     """How an answer is rewarded."""
     sampler: Annotated[WorkerBlock, Operational] = WorkerBlock()

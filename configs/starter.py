@@ -18,7 +18,6 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.errors import RecipeError
 
 SCHEMA_FILE = "tokenloom.schema.json"
-_TEMPLATE = Path(__file__).with_suffix(".yaml")
 _NULL = {"type": "null"}
 _BOOLEAN_WORD = "^([tT][rR][uU][eE]|[fF][aA][lL][sS][eE]|[yY][eE][sS]|[nN][oO]|[oO][nN]|[oO][fF][fF])$"
 _ABOUT = ("description", "default")
@@ -33,7 +32,7 @@ class Started:
     """Whether another file was there under the schema's name, and was kept."""
 
 
-def write_starter(path: Path) -> Started:
+def write_starter(path: Path, template: str = "starter") -> Started:
     """Writes both files, and overwrites none. `path` is a file, with or without its extension, or a folder."""
     path = path.expanduser()
     if path.is_dir():
@@ -42,7 +41,8 @@ def write_starter(path: Path) -> Started:
         path = path.with_name(f"{path.name}.yaml")
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", path.stem).strip("._-")[:100]
     name = name if name.lower() not in ("", "recipe", "null", "true", "false") else "my-coder"
-    text = _TEMPLATE.read_text("utf-8").replace("SCHEMA_FILE", SCHEMA_FILE).replace("RUN_NAME", name)
+    text = Path(__file__).with_name(f"{template}.yaml").read_text("utf-8")
+    text = text.replace("SCHEMA_FILE", SCHEMA_FILE).replace("RUN_NAME", name)
     schema, wanted = path.with_name(SCHEMA_FILE), recipe_schema()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

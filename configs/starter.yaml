@@ -46,7 +46,6 @@ pretrain:
 #   groups: 8  # Problems in a batch.
 #   group_size: 8  # Samples of each.
 #   max_new_tokens: 24
-#   learning_rate: 2e-4  # 1e-6 suits a real model.
 
 ## Images with captions, and then conversations about images. These need the extra `vision`, and longer rows.
 # vlm:

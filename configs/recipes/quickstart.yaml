@@ -49,7 +49,6 @@ rl:
   group_size: 8
   max_lag: 2
   max_new_tokens: 24
-  learning_rate: 2.0e-4
   holdout: 0.15
   patience: 16
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tokenloom.configs.schema import Recipe
 from tokenloom.errors import MATERIALIZE, RecipeError, error_context, restart
 from tokenloom.storage.runs import Checkpoint, read_prepared
 from tokenloom.tasks.data.conversations import Conversation
@@ -20,12 +19,7 @@ RECORDS_CHECKED_EARLY = 5000
 """How many records are checked early if no work comes before the stage, whose packing soon reads them all."""
 
 
-class SupervisedStage(TrainingStage):
-    def completed(self) -> Recipe:
-        return self.recipe.filled(**{self.name: self.model.block})
-
-
-class PretrainStage(SupervisedStage):
+class PretrainStage(TrainingStage):
     """Trains on the mixture's rows: from fresh weights, from a loaded model, or as a branch of another run."""
 
     @property
@@ -82,7 +76,7 @@ class PretrainStage(SupervisedStage):
             )
 
 
-class SftStage(SupervisedStage):
+class SftStage(TrainingStage):
     """Packs conversations into rows, and trains on their answers."""
 
     def data_inputs(self) -> Iterator[StageInput]:

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from tokenloom.configs.blocks import DatasetBlock
+from tokenloom.configs.schema import Recipe
 from tokenloom.errors import DataError, RecipeError, error_context
 from tokenloom.storage.records import create_record
 from tokenloom.storage.runs import Checkpoint, RunFolder, run_folder
@@ -110,6 +111,9 @@ class TrainingStage(DatasetStage):
     @property
     def model(self) -> StageModel:
         return StageModel(self.recipe, self.name)
+
+    def completed(self) -> Recipe:
+        return self.recipe.filled(**{self.name: self.model.block})
 
     def binding(self) -> Binding:
         model = self.model

@@ -22,9 +22,9 @@ def pretraining_rate(width: int, tokens: int, batch_tokens: int) -> float:
     return _rounded(math.sqrt(min(_LARGEST_GAIN, batch_tokens / _usual_batch(tokens))) / width)
 
 
-def tuning_rate(width: int, is_loaded: bool) -> float:
+def tuning_rate(width: int, is_loaded: bool, is_rl: bool = False) -> float:
     """Returns the peak learning rate of a model that is trained already: here, or else by others."""
-    return _rounded((_TUNING_LOADED if is_loaded else _TUNING_OURS) / width)
+    return _rounded((_TUNING_LOADED if is_loaded else _TUNING_OURS) / width / (10 if is_rl else 1))
 
 
 def _usual_batch(tokens: int) -> float:

@@ -185,7 +185,7 @@ class StageModel:
                 return found | {"optimizer": "muon", "learning_rate": rate, "embedding_scale": scale}
         return found | {
             "optimizer": first["optimizer"] if first and self.stage == "pretrain" else "adamw",
-            "learning_rate": defaults.tuning_rate(width, is_loaded=not first),
+            "learning_rate": defaults.tuning_rate(width, is_loaded=not first, is_rl=self.stage == "rl"),
             "embedding_scale": first["embedding_scale"] if first else 1.0,
         }
 

@@ -24,6 +24,13 @@ def test_the_recipe_is_ready_to_run_and_names_the_schema_beside_it(tmp_path):
     validate(YAML(typ="safe", pure=True).load(whole), json.loads(schema))
 
 
+def test_the_recipe_for_autocomplete_scores_both_models_on_its_checkouts(tmp_path):
+    assert "checkouts in repos/" in cli("init", "mine", "--autocomplete", cwd=tmp_path)
+    recipe = load_recipe(tmp_path / "mine.yaml")
+    assert (recipe.name, list(recipe.scored_models), recipe.evaluate.sets) == ("mine", ["loaded", "pretrain"], {})
+    assert recipe.measures_held_out and recipe.mixture.sources["code"].dataset.folders == (f"{tmp_path}/repos/*",)
+
+
 @pytest.mark.parametrize(
     ("given", "file", "name"),
     [

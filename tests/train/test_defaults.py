@@ -7,6 +7,7 @@ import torch
 from pretrained import byte_level_tokenizer, published
 from support import build_mixture, project
 
+from tokenloom.configs.rl import RlBlock
 from tokenloom.errors import ChangedError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
@@ -54,6 +55,8 @@ def test_a_trained_model_gets_a_gentler_rate_and_one_from_elsewhere_the_gentlest
     loaded = named("a", SFT, *UNSET, "model=null", f"model.load={model}", "mixture.name=other")
     rate = pytest.approx(0.06 / StageModel(loaded, "pretrain").config.width, rel=0.03)
     assert (chosen(loaded), chosen(loaded, "sft")) == (("adamw", rate, 1, 4), ("adamw", rate, 1, 32))
+    with_rl = loaded.filled(rl=RlBlock(dataset={"files": "problems.jsonl"}))
+    assert StageModel(with_rl, "rl").block.learning_rate == pytest.approx(rate.expected / 10, rel=0.03)
 
 
 def test_a_branch_goes_on_with_its_trunks_optimizer_rates_and_batch(named):

@@ -17,16 +17,19 @@ command = partial(app.command, rich_help_panel="Set up")
 
 
 @command()
-def init(path: Annotated[Path, typer.Argument(help="The recipe's file or folder.")] = Path("recipe.yaml")) -> None:
+def init(
+    path: Annotated[Path, typer.Argument(help="The recipe's file or folder.")] = Path("recipe.yaml"),
+    autocomplete: Annotated[bool, typer.Option("--autocomplete", help="Continue a model on your checkouts.")] = False,
+) -> None:
     """Write a commented recipe, and the schema that gives editors completion."""
     from tokenloom.configs.starter import write_starter
 
-    started = write_starter(path)
+    started = write_starter(path, "autocomplete" if autocomplete else "starter")
     recipe, schema = shlex.quote(str(started.recipe)), shlex.quote(str(started.schema))
     print(f"Wrote {recipe}. Editors complete its keys from {schema}.")
     if started.schema_differs:
         print(f"That file was there and differs from this release's. Renew it with: {program()} schema > {schema}")
-    print("It runs as it is. Next:")
+    print("Put your checkouts in repos/ beside it. Next:" if autocomplete else "It runs as it is. Next:")
     for verb in ("doctor", "plan", "run"):
         print(f"  {program()} {verb} {recipe}")
 
