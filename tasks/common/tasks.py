@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -26,7 +26,6 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import get_current_settings
 from prefect.utilities.context import get_task_and_flow_run_ids
 
 from tokenloom.errors import TokenloomError, TransientError
@@ -60,6 +59,8 @@ _RETRY_SECONDS = 5
 _REQUEST_SECONDS = 30
 
 _Request = Callable[[SyncPrefectClient], object]
+_senders: dict[str, threading.Thread] = {}
+"""By an artifact's key, the thread that has its newest request."""
 
 
 def stage_task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
@@ -136,12 +137,12 @@ class Artifacts:
 
     def withdraw(self, name: str) -> None:
         """Deletes an artifact that is no longer true."""
-        _outbox().put(key := f"{self._key}-{name}", partial(_delete_others, key, self._location, None))
+        _send_in_background(key := f"{self._key}-{name}", partial(_delete_others, key, self._location, None))
 
     def _publish(self, name: str, content: Artifact, headline: Sequence[str] = ()) -> None:
         key = f"{self._key}-{name}"
         artifact = _of_this_run(content, key, "\n\n".join(map(without_markup, [self._description, *headline])))
-        _outbox().put(key, partial(_replace, artifact, self._location))
+        _send_in_background(key, partial(_replace, artifact, self._location))
 
 
 class ProgressArtifacts:
@@ -154,7 +155,7 @@ class ProgressArtifacts:
     def __call__(self, label: str, share: float, text: str) -> None:
         key = _key("-".join([self._name, *dict.fromkeys([self._stage, label]), "progress"]))
         bar = _of_this_run(ProgressArtifact(progress=round(100 * share, 1)), key, without_markup(f"{label}: {text}"))
-        _outbox().put(key, partial(self._send, label, bar))
+        _send_in_background(key, partial(self._send, label, bar))
 
     def _send(self, label: str, bar: ArtifactCreate, client: SyncPrefectClient) -> None:
         if label in self._ids:
@@ -180,9 +181,10 @@ def _delete_others(key: str, location: str | None, kept: UUID | None, client: Sy
 
 
 def flush_artifacts() -> None:
-    """Waits until this process's artifacts have been sent, unless the server turns out to be away."""
-    for outbox in list(_outboxes.values()):
-        outbox.flush()
+    """Waits until this process's artifacts have been sent, or for as long as one request may take."""
+    deadline = monotonic() + _REQUEST_SECONDS
+    for sender in filter(threading.Thread.is_alive, list(_senders.values())):
+        sender.join(max(0, deadline - monotonic()))
 
 
 def is_server_outage(error: BaseException) -> bool:
@@ -192,45 +194,19 @@ def is_server_outage(error: BaseException) -> bool:
     return isinstance(error, httpx.TransportError)
 
 
-class _Outbox:
-    """The newest unsent request for each artifact on one server. A thread sends them for as long as there are any."""
+def _send_in_background(key: str, request: _Request) -> None:
+    """Makes a request for an artifact, again while the server is away, unless a newer one takes its place."""
 
-    def __init__(self) -> None:
-        self._unsent: dict[str, _Request] = {}
-        self._failures, self._patience = 0, default_patience()
-        self._changed = threading.Condition()
+    def send() -> None:
+        if earlier and earlier.is_alive():
+            earlier.join()
+        deadline = monotonic() + default_patience()
+        while _senders[key] is sender and not _send_request(key, request) and monotonic() < deadline:
+            sleep(_RETRY_SECONDS)
 
-    def put(self, key: str, request: _Request) -> None:
-        with self._changed:
-            is_idle, self._unsent[key] = not self._unsent, request
-            if is_idle:
-                threading.Thread(target=copy_context().run, args=[self._send_all], daemon=True).start()
-
-    def flush(self) -> None:
-        with self._changed:
-            failures = self._failures
-            self._changed.notify_all()  # a thread that pauses tries again now
-            self._changed.wait_for(lambda: not self._unsent or self._failures > failures, _REQUEST_SECONDS)
-
-    def _send_all(self) -> None:
-        answered = monotonic()
-        while True:
-            with self._changed:
-                key, request = next(iter(self._unsent.items()))
-            settled = _send_request(key, request)
-            with self._changed:
-                self._changed.notify_all()
-                if settled:
-                    answered = monotonic()
-                    if self._unsent[key] is request:
-                        del self._unsent[key]
-                elif monotonic() - answered > self._patience:
-                    self._unsent.clear()
-                else:
-                    self._failures += 1
-                    self._changed.wait(_RETRY_SECONDS)
-                if not self._unsent:
-                    return
+    earlier = _senders.get(key)
+    _senders[key] = sender = threading.Thread(target=copy_context().run, args=[send], daemon=True)
+    sender.start()
 
 
 def _send_request(key: str, request: _Request) -> bool:
@@ -244,13 +220,6 @@ def _send_request(key: str, request: _Request) -> bool:
             return False
         console.print(redacted(f"Warning: the artifact {key} could not be published: {error}"))
     return True
-
-
-_outboxes: dict[str | None, _Outbox] = {}
-
-
-def _outbox() -> _Outbox:
-    return _outboxes.setdefault(get_current_settings().api.url, _Outbox())
 
 
 def _of_this_run(content: Artifact, key: str, description: str) -> ArtifactCreate:

@@ -45,8 +45,7 @@ def submitted(key, typed):
     recipe = load_recipe("quickstart", ["mixture.shard_rows=4096", "mixture.sources.stdlib.filters.secrets=true"])
     data, (*path, last) = as_text(as_data(recipe)), key.split(".")
     if "phases" in path:
-        del data["mixture"]["total_tokens"]
-        data["mixture"]["phases"] = [{}]
+        data["mixture"] |= {"total_tokens": typed, "phases": [{}]}
     reduce(member, path, data)[last] = typed
     jsonschema.validate({"recipe": data}, form_of(recipe))
     return run.validate_parameters({"recipe": data})["recipe"]
