@@ -18,42 +18,13 @@ from typing import Any
 import fastokens
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness import code_source, materialize, mixture_in, scratch, text_source
+
+from benchmarks.harness import code_source, materialize, mixture_in, scratch, text_source
+from benchmarks.services.hub import FINEWEB, STACK
 
 Record = dict[str, Any]
 
 
-def _fields(kind: pa.DataType, names: str) -> list[tuple[str, pa.DataType]]:
-    return [(name, kind) for name in names.split()]
-
-
-_GITHUB = pa.struct(
-    _fields(pa.string(), "branch repo_created_at forked_from")
-    + _fields(pa.bool_(), "is_fork is_org_owned")
-    + _fields(pa.int32(), "commit_count stars forks issues pull_requests")
-)
-_FILE = pa.struct(
-    [
-        *_fields(pa.string(), "content_id content file_path language license_type"),
-        ("size_bytes", pa.int32()),
-        ("file_timestamp", pa.int64()),
-        ("is_vendor", pa.bool_()),
-        ("detected_licenses", pa.list_(pa.string())),
-    ]
-)
-STACK = pa.schema(
-    [
-        *_fields(pa.string(), "repo_path commit_id"),
-        *_fields(pa.int64(), "repo_id num_files"),
-        ("github_metadata", _GITHUB),
-        ("files", pa.list_(_FILE)),
-    ]
-)
-FINEWEB = pa.schema(
-    _fields(pa.string(), "text id dump url file_path language")
-    + _fields(pa.float64(), "language_score score")
-    + _fields(pa.int64(), "token_count int_score")
-)
 _SUFFIXES = {
     "C": ".c .h",
     "C++": ".cc .cpp .cu .cuh .hpp .tcc",

@@ -1,33 +1,39 @@
-"""Measures the filters that choose data, and `audit`, on the corpus's code: whole commands, on two cores.
+"""Measures the filters that choose data, and `audit`, on the corpus's code.
 
-defaults    `secrets` and decontamination: their cost to a mixture and against datatrove, their drops, and long lines
-rate        source bytes a second, unfiltered and with the filters of `nanocoder-curated`
-duplicates  `near_duplicates` against datatrove's MinHash, on files with planted copies
-memory      `near_duplicates` at ten times the files, at its limit, and past it
-audit       its time, and its estimate against a build
+SETS are files of the problems to keep out, and `--peers` is a Python with benchmarks/peers/requirements.txt.
 """
 
-import argparse
 import itertools
 import json
 import random
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import harness
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from corpus import MIN_BYTES
-from harness import code_source, measure, mixture_in, scratch, stored_tokens, text_source, verdict
 
+from benchmarks.corpus import MIN_BYTES
+from benchmarks.harness import (
+    PEERS,
+    TOKENLOOM,
+    code_source,
+    manifest_in,
+    materialize,
+    measure,
+    run_parts,
+    scratch,
+    stored_tokens,
+    text_source,
+    tokenizer_of,
+    used_prefect_home,
+)
 from tokenloom import load_recipe
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.pieces import DOCUMENTS
@@ -56,24 +62,24 @@ LINES = {
     "one word": ("0x", "a", ""),
     "escapes": ("", "\\n  ", ""),
 }
-PREFECT_HOME = tempfile.TemporaryDirectory()  # one for all runs, as a user has
-TOKENLOOM = [sys.executable, "-P", "-m", "tokenloom"]
+ABLATION_MODEL = {"layers": 2, "width": 128, "heads": 2}
+ABLATION_PRETRAIN = {"batch_rows": 8, "optimizer": "muon", "learning_rate": 4e-3, "schedule": "wsd", "warmup": 0.05}
 
 
-def materialize(folder: Path, **mixture: Any) -> harness.Run:
-    return harness.materialize(folder, {"PREFECT_HOME": PREFECT_HOME.name}, **mixture)
+def code_files(corpus: Path) -> list[Path]:
+    return sorted(corpus.glob("code/*.parquet"))
 
 
-def curated(options: argparse.Namespace, files: Sequence[Path], **changes: Any) -> dict[str, Any]:
+def curated_mixture(sets: Sequence[Path], files: Sequence[Path], **changes: Any) -> dict[str, Any]:
     """The mixture's settings of `nanocoder-curated`, for its code alone and with local files as its sets."""
     source = load_recipe("nanocoder-curated").mixture.sources["stack_v3"]
     filters = source.filters.model_dump(exclude_defaults=True) | changes
     code = code_source(1, files) | {"filters": filters, "split_by_language": source.split_by_language}
-    return {"sources": {"code": code}, "decontaminate": {"sets": sets_of(options), "short_texts": True}}
+    return {"sources": {"code": code}, "decontaminate": {"sets": named(sets), "short_texts": True}}
 
 
-def sets_of(options: argparse.Namespace) -> dict[str, dict[str, str]]:
-    return {f"set{number}": {"files": str(path.resolve())} for number, path in enumerate(options.sets)}
+def named(sets: Sequence[Path]) -> dict[str, dict[str, str]]:
+    return {f"set{number}": {"files": str(path.resolve())} for number, path in enumerate(sets)}
 
 
 def unfiltered(files: Sequence[Path]) -> dict[str, Any]:
@@ -89,55 +95,57 @@ def size_of(files: Sequence[Path]) -> int:
     return sum(len(text.encode()) for text in contents(files))
 
 
-def builds(
-    cases: dict[str, Callable[[list[Path]], dict[str, Any]]], files: list[Path], load: dict[str, str], rounds: int
-) -> dict[str, tuple[float, float]]:
-    """Returns each case's bytes a second, as the slope from a small build to the whole, and the whole one's seconds."""
-    parts, times = (files[:2], files), {name: ([], []) for name in cases}
-    for _ in range(rounds):
-        for name, settings in cases.items():
+def compare_builds(corpus: Path, cases: dict[str, Callable[[list[Path]], dict[str, Any]]], rounds: int) -> None:
+    """Prints each case's rate, as the slope from a small build to the whole, and holds it against the first case's."""
+    parts = code_files(corpus)[:2], code_files(corpus)
+    times: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in cases}
+    shared: dict[str, Any] = {"total_tokens": "all", "tokenizer": tokenizer_of(corpus), "shard_rows": 8192}
+    with used_prefect_home() as env:
+        for _, (name, settings) in itertools.product(range(rounds), cases.items()):
             for part, seconds in zip(parts, times[name], strict=True):
                 with scratch() as folder:
-                    run = materialize(folder, total_tokens="all", tokenizer=load, shard_rows=8192, **settings(part))
-                seconds.append(run.seconds)
+                    seconds.append(materialize(folder, env, **shared, **settings(part)).seconds)
     small, whole = map(size_of, parts)
-    found = {}
-    for name, (short, long) in ((name, map(statistics.median, each)) for name, each in times.items()):
-        found[name] = (whole - small) / (long - short), long
-        print(f"{name}: {found[name][0] / 1e6:.0f} MB/s, {long:.1f} s for all {whole / 1e6:.0f} MB", flush=True)
-    return found
+    medians = {name: list(map(statistics.median, each)) for name, each in times.items()}
+    first_short, first_long = next(iter(medians.values()))
+    for name, (short, long) in medians.items():
+        print(
+            f"{name}: {(whole - small) / (long - short) / 1e6:.0f} MB/s, {long:.1f} s for all {whole / 1e6:.0f} MB. "
+            f"Against the first, {(first_long - first_short) / (long - short):.2f} by the slope and "
+            f"{first_long / long:.2f} by the whole command.",
+            flush=True,
+        )
 
 
-def rate(options: argparse.Namespace, files: list[Path], load: dict[str, str]) -> None:
+def curated(corpus: Path, sets: list[Path], rounds: int = 3) -> None:
+    """Compares a build with the filters of `nanocoder-curated` with an unfiltered one."""
     cases = {
-        "unfiltered": unfiltered,
-        "curated": lambda part: curated(options, part),
-        "curated, every language kept": lambda part: curated(options, part, language_rates=None),
+        "Unfiltered": unfiltered,
+        "Curated": lambda part: curated_mixture(sets, part),
+        "Curated, with every language": lambda part: curated_mixture(sets, part, language_rates=None),
     }
-    (plain, _), *_ = (found := builds(cases, files, load, options.rounds)).values()
-    for name, (speed, _) in list(found.items())[1:]:
-        print(f"{name}: {speed / plain:.2f} of unfiltered (a third: {verdict(speed / plain >= 1 / 3)})")
+    compare_builds(corpus, cases, rounds)
 
 
-def defaults(options: argparse.Namespace, files: list[Path], load: dict[str, str]) -> None:
-    evaluate = {"sets": sets_of(options), "models": ["other/pretrain"]}
+def defaults(corpus: Path, sets: list[Path], peers: str | None = None, rounds: int = 3) -> None:
+    """Measures `secrets` and decontamination: their cost to a build, their drops, and their time on long lines."""
+    evaluate = {"sets": named(sets), "models": ["other/pretrain"]}
     cases = {
-        "the filters off": unfiltered,
-        "the defaults": lambda part: {"sources": {"code": code_source(1, part)}, "evaluate": evaluate},
+        "Unfiltered": unfiltered,
+        "The defaults": lambda part: {"sources": {"code": code_source(1, part)}, "evaluate": evaluate},
     }
-    off, on = builds(cases, files, load, options.rounds).values()
-    for name, share in {"By the slope": on[0] / off[0], "By the whole command": off[1] / on[1]}.items():
-        print(f"{name}, the defaults run at {share:.2f} of the filters off ({verdict(share >= 0.6)})")
+    compare_builds(corpus, cases, rounds)
 
     def decontaminator(*settings: str) -> Decontaminator:
         return Decontaminator.of(load_recipe("quickstart", ["evaluate.sets.toy=null", *settings]).mixture)
 
-    sets = json.dumps(sets_of(options))
-    default = decontaminator(f"evaluate.sets={sets}")
-    texts = pq.read_table(options.corpus / "plain")["text"].to_pylist()
-    against_datatrove(options.peer, default, texts)
+    listed = json.dumps(named(sets))
+    default = decontaminator(f"evaluate.sets={listed}")
+    texts = pq.read_table(corpus / "plain")["text"].to_pylist()
+    if peers:
+        against_datatrove(peers, default, texts)
     drops(default, texts)
-    long_lines(default, decontaminator("evaluate=null", f"mixture.decontaminate={{sets: {sets}, short_texts: true}}"))
+    long_lines(default, decontaminator("evaluate=null", f"mixture.decontaminate={{sets: {listed}, short_texts: true}}"))
 
 
 def cpu_seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -153,14 +161,14 @@ def against_datatrove(peer: str, default: Decontaminator, texts: list[str]) -> N
     with scratch() as folder:
         for name, content in {"texts": sample, "problems": problems}.items():
             (folder / f"{name}.json").write_text(json.dumps(content))
-        measure([peer, Path(__file__).with_name("datatrove_ngrams.py").resolve(), folder], folder)
+        measure([peer, PEERS / "filtering.py", "decontaminate", folder], folder)
         theirs, dropped = json.loads((folder / "output.log").read_text().splitlines()[-1])
     assert not find_secret("") and all(default.reason(task) for task, _ in problems)
     ours = cpu_seconds(lambda: [find_secret(text) or default.reason(text) for text in sample])
     size = sum(len(text.encode()) for text in sample) / 1e6
     print(
         f"On {size:.0f} MB, both filters judge {size / ours:.0f} MB/s, and datatrove {size / theirs:.1f} MB/s: "
-        f"{theirs / ours:.0f} times as fast ({verdict(theirs >= 5 * ours)}). "
+        f"{theirs / ours:.0f} times as fast. "
         f"datatrove drops {dropped} of these {len(sample):,} texts."
     )
 
@@ -178,7 +186,7 @@ def drops(default: Decontaminator, texts: list[str]) -> None:
             shown.append(f"text {number}, {reason}: {masked(text[:200])!r:.100}")
     print(*(f"  {each}" for each in random.Random(0).sample(shown, min(len(shown), SHOWN_DROPS))), sep="\n")
     share = counts.total() / len(texts)
-    print(f"Of {len(texts):,} texts, {share:.2%} go, rightly or not ({verdict(share < 0.005)}): {dict(counts)}")
+    print(f"Of {len(texts):,} texts, {share:.2%} go, rightly or not: {dict(counts)}")
 
 
 def long_lines(default: Decontaminator, further: Decontaminator) -> None:
@@ -203,7 +211,7 @@ def long_lines(default: Decontaminator, further: Decontaminator) -> None:
         is_linear = all(whole < 30 * max(tenth, 0.01) for tenth, whole in times.values())
         print(
             f"{name}, on one line of {LINE_BYTES / 1e6:.0f} MB: up to {times[slowest][1]:.2f} s ({slowest}), "
-            f"and {times[slowest][0]:.2f} s on a tenth of it (linear: {verdict(is_linear)})",
+            f"and {times[slowest][0]:.2f} s on a tenth of it ({'linear' if is_linear else 'NOT LINEAR'})",
             flush=True,
         )
 
@@ -213,7 +221,7 @@ def shingles(text: str) -> np.ndarray:
     return np.unique(hash_ngrams(words, max(1, min(5, len(words)))))
 
 
-def planted_copies(texts: Sequence[str]) -> Iterator[tuple[int, str, float]]:
+def planted_copies(texts: Sequence[str]) -> Iterator[tuple[int, str]]:
     """Yields copies with a new first line and up to a tenth of their lines rewritten, that are still alike enough."""
     draw = random.Random(0)
     for number in draw.sample(range(len(texts)), len(texts)):
@@ -221,8 +229,8 @@ def planted_copies(texts: Sequence[str]) -> Iterator[tuple[int, str, float]]:
         lines = [f"changed_{draw.getrandbits(30)} = other()" if draw.random() < share else line for line in lines]
         copy = "\n".join([f"# Copyright of fork {number}", *lines])
         one, other = shingles(texts[number]), shingles(copy)
-        if (alike := len(np.intersect1d(one, other)) / len(np.union1d(one, other))) >= THRESHOLD:
-            yield number, copy, alike
+        if len(np.intersect1d(one, other)) / len(np.union1d(one, other)) >= THRESHOLD:
+            yield number, copy
 
 
 def without_a_near_duplicate(texts: Sequence[str], suspects: set[int]) -> set[int]:
@@ -260,44 +268,35 @@ def write_texts(folder: Path, texts: Sequence[str], files: int = 16) -> list[Pat
     return sorted(folder.iterdir())
 
 
-def duplicates(options: argparse.Namespace, files: list[Path], load: dict[str, str]) -> None:
+def duplicates(corpus: Path, peers: str | None = None) -> None:
+    """Compares `near_duplicates` with datatrove's MinHash, on files with planted copies."""
     texts, size = [], 0
-    for text in contents(files):
+    for text in contents(code_files(corpus)):
         if size < MIN_BYTES:
             texts.append(text)
             size += len(text.encode())
     originals, pairs = len(texts), []
-    for number, copy, alike in itertools.islice(planted_copies(list(texts)), PLANTED):
-        pairs.append((number, len(texts), alike))
+    for number, copy in itertools.islice(planted_copies(list(texts)), PLANTED):
+        pairs.append({number, len(texts)})
         texts.append(copy)
-    print(f"{originals:,} files of {size / 1e6:.0f} MB, and {PLANTED:,} copies")
-    results = {}
-    with scratch() as folder:
+    print(f"{originals:,} files of {size / 1e6:.0f} MB, and {len(pairs):,} copies")
+    with scratch() as folder, used_prefect_home() as env:
         source = text_source(1, write_texts(folder / "texts", texts)) | {"filters": {"secrets": False}}
+        settings: dict[str, Any] = {"total_tokens": "all", "tokenizer": tokenizer_of(corpus), "holdout": 0}
         with scratch() as apart:
-            plain = materialize(apart, total_tokens="all", tokenizer=load, holdout=0, sources={"code": source})
+            print(f"Without the filter: {materialize(apart, env, sources={'code': source}, **settings).seconds:.1f} s")
         source["filters"] |= {"near_duplicates": THRESHOLD}
-        run = materialize(folder, total_tokens="all", tokenizer=load, holdout=0, sources={"code": source})
-        results["Tokenloom"] = run.seconds, kept_by_mixture(folder)
-        if options.peer:
-            run = measure([options.peer, Path(__file__).with_name("datatrove_minhash.py").resolve(), folder], folder)
-            kept = pq.read_table(folder / "kept", columns=["id"])["id"].to_pylist()
-            results["datatrove"] = run.seconds, set(map(int, kept))
+        run = materialize(folder, env, sources={"code": source}, **settings)
+        results = {"Tokenloom": (run.seconds, kept_by_mixture(folder))}
+        if peers:
+            run = measure([peers, PEERS / "filtering.py", "deduplicate", folder], folder)
+            ids = pq.read_table(folder / "kept", columns=["id"])["id"].to_pylist()
+            results["datatrove"] = run.seconds, set(map(int, ids))
     dropped = {name: set(range(len(texts))) - kept for name, (_, kept) in results.items()}
     alone = without_a_near_duplicate(texts, set().union(*dropped.values()))
     for name, (seconds, kept) in results.items():
-        found = statistics.mean(not {one, other} <= kept for one, other, _ in pairs)
-        close = statistics.mean(not {one, other} <= kept for one, other, alike in pairs if alike >= 0.85)
-        lost = len(dropped[name] & alone) / originals
-        print(
-            f"{name}: {seconds:.1f} s, {found:.1%} of the copies found ({verdict(found >= 0.95)}), "
-            f"{close:.1%} of those at least 0.85 alike, {len(dropped[name]):,} files dropped, and "
-            f"{lost:.2%} of the files lost ({verdict(lost < 0.01)})"
-        )
-    whole = results["Tokenloom"][0]
-    for name, seconds in {"The whole build": whole, "What the filter adds to it": whole - plain.seconds}.items():
-        ratio = results["datatrove"][0] / seconds if options.peer else None
-        print(f"{name}: {seconds:.1f} s" + (f", {ratio:.1f} times as fast ({verdict(ratio >= 5)})" if ratio else ""))
+        found, lost = statistics.mean(not pair <= kept for pair in pairs), len(dropped[name] & alone) / originals
+        print(f"{name}: {seconds:.1f} s, {found:.1%} of the copies found, and {lost:.2%} of the files lost")
 
 
 def write_short_texts(path: Path, count: int) -> None:
@@ -307,69 +306,102 @@ def write_short_texts(path: Path, count: int) -> None:
     pq.write_table(pa.table({"text": texts}), path, row_group_size=10_000)
 
 
-def memory(options: argparse.Namespace, files: list[Path], load: dict[str, str]) -> None:
-    """The index grows with the files and not with their length, so these are short. A threshold of 0.7 takes most."""
-    for count, threshold in ((10 * len(contents(files)), THRESHOLD), (MAX_FILES, 0.7), (4 * MAX_FILES, 0.7)):
-        with scratch() as folder:
-            write_short_texts(folder / "0.parquet", min(count, MAX_FILES))
-            for number in range(1, count // MAX_FILES):
-                (folder / f"{number}.parquet").hardlink_to(folder / "0.parquet")
-            source = text_source(1, sorted(folder.glob("*.parquet"))) | {"filters": {"near_duplicates": threshold}}
-            settings = {"total_tokens": "all", "tokenizer": load, "unit_bytes": 2_000_000, "sources": {"code": source}}
-            if count <= MAX_FILES:
-                run = materialize(folder, **settings)
-                print(f"{count:,} files: {run.seconds:.0f} s, {run.memory} ({verdict(run.peaks[0] < 2e9)})")
-                continue
-            started = time.perf_counter()
-            try:
-                materialize(folder, **settings | {"total_tokens": 60 * count})
-            except SystemExit as refusal:
-                print(f"{count:,} files, after {time.perf_counter() - started:.0f} s: {str(refusal).splitlines()[-1]}")
+def memory(corpus: Path) -> None:
+    """Measures the memory of `near_duplicates` at ten times the corpus's files, and at its limit.
+
+    The index grows with the files and not with their length, so these are short. A threshold of 0.7 takes most.
+    """
+    settings: dict[str, Any] = {"total_tokens": "all", "tokenizer": tokenizer_of(corpus), "unit_bytes": 2_000_000}
+    with used_prefect_home() as env:
+        for count, threshold in ((10 * len(contents(code_files(corpus))), THRESHOLD), (MAX_FILES, 0.7)):
+            with scratch() as folder:
+                write_short_texts(folder / "0.parquet", count)
+                source = text_source(1, [folder / "0.parquet"]) | {"filters": {"near_duplicates": threshold}}
+                run = materialize(folder, env, sources={"code": source}, **settings)
+            print(f"{count:,} files: {run.seconds:.0f} s, {run.memory}", flush=True)
 
 
-def audit(options: argparse.Namespace, files: list[Path], load: dict[str, str]) -> None:
-    """The tokenizer is trained, as it is in a first recipe."""
-    cases = {"unfiltered": unfiltered(files), "curated": curated(options, files)}
-    if options.folders:
-        source = {"share": 1, "kind": "repository", "dataset": {"folders": options.folders}}
-        cases["folders"] = {"sources": {"code": source | {"filters": {"quality": True, "near_duplicates": THRESHOLD}}}}
+def audit(corpus: Path, sets: list[Path], folders: str | None = None) -> None:
+    """Times `audit`, with a tokenizer to train, and holds its estimate against a build. `--folders` is a glob."""
+    cases = {"Unfiltered": unfiltered(code_files(corpus)), "Curated": curated_mixture(sets, code_files(corpus))}
+    if folders:
+        source = {"share": 1, "kind": "repository", "dataset": {"folders": folders}}
+        cases["Folders"] = {"sources": {"code": source | {"filters": {"quality": True, "near_duplicates": THRESHOLD}}}}
     for name, settings in cases.items():
         with scratch() as folder:
-            built = materialize(folder, total_tokens="all", **settings)
+            materialize(folder, total_tokens="all", **settings)
             true = stored_tokens(folder)["code"]
-            size = json.loads((mixture_in(folder) / "manifest.json").read_bytes())["sources"]["code"]["profile"]
-            command = [*TOKENLOOM, "audit", folder / "recipe.yaml", "--json", f"--set=store={folder}/empty"]
+            size = manifest_in(folder)["sources"]["code"]["profile"]["source_bytes"]
+            command = [*TOKENLOOM, "audit", f"{folder}/recipe.yaml", "--json", f"--set=store={folder}/empty"]
             started = time.perf_counter()
             output = subprocess.run(command, capture_output=True, check=True).stdout
             seconds = time.perf_counter() - started
         profile = json.loads(output)["sources"][0]["profile"]
-        error = profile["available"] / true - 1
         print(
-            f"{name}, {size['source_bytes'] / 1e6:.0f} MB stored: {seconds:.0f} s ({verdict(seconds < 60)}), "
-            f"{error:+.1%} of the true {true:,} tokens ({verdict(abs(error) < 0.15)}), with a stated margin of "
-            f"{profile['margin'] / true:.1%}. The build took {built.seconds:.0f} s."
+            f"{name}, {size / 1e6:.0f} MB stored: {seconds:.0f} s, {profile['available'] / true - 1:+.1%} of the true "
+            f"{true:,} tokens, with a stated margin of {profile['margin'] / true:.1%}"
         )
 
 
-def main() -> None:
-    cases = {case.__name__: case for case in (defaults, rate, duplicates, memory, audit)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=cases)
-    parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
-    parser.add_argument("--sets", nargs="+", type=Path, default=[], help="the benchmarks to keep out")
-    parser.add_argument("--peer", help="a Python with benchmarks/peers.txt installed, for defaults and duplicates")
-    parser.add_argument("--folders", help="a glob of folders of code, as one more case of audit")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    if options.case in ("defaults", "rate", "audit") and not options.sets:
-        parser.error(f"{options.case} needs --sets")
-    if options.case == "defaults" and not options.peer:
-        parser.error("defaults needs --peer")
-    corpus = options.corpus.resolve()
-    with scratch() as folder:  # creates Prefect's database
-        measure([*TOKENLOOM, "materialize", "quickstart"], folder, {"PREFECT_HOME": PREFECT_HOME.name})
-    cases[options.case](options, sorted(corpus.glob("code/*.parquet")), {"load": str(corpus / "tokenizer.json")})
+def arms(examples: Path) -> dict[str, dict]:
+    rates = {"language_rates": load_recipe("nanocoder-curated").mixture.sources["stack_v3"].filters.language_rates}
+    return {
+        "unfiltered": {},
+        "rates": rates,
+        "quality": rates | {"quality": True},
+        "select": rates | {"select": {"like": {"files": str(examples.resolve())}, "keep": 0.25}},
+    }
+
+
+def ablation(corpus: Path, out: Path, humaneval: Path, mbpp: Path, examples: Path, tokens: int = 1_024_000) -> None:
+    """Tests whether the filters help a small model, on equal tokens of code that are chosen in four ways.
+
+    Each of three seeds draws the data as well as the weights. EXAMPLES are for `select`, and from neither set. OUT
+    takes the recipes and the store, so a second call goes on where the first stopped.
+    """
+    out = out.resolve()
+    if not (out / "code.parquet").exists():  # in small row groups, so that a small mixture draws on many repositories
+        out.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pq.read_table(corpus / "code"), out / "code.parquet", row_group_size=1)
+    sets = {"humaneval": {"files": str(humaneval.resolve())}, "mbpp": {"files": str(mbpp.resolve())}}
+
+    def recipe(name: str, filters: dict, seed: int, tokenizer: dict, trains: bool = True) -> Path:
+        filters = filters | {"max_repository_tokens": 20_000}  # or a few repositories would fill the mixture
+        mixture = {
+            "seed": seed,
+            "total_tokens": tokens,
+            "seq_len": 256,
+            "holdout": 0.01,
+            "unit_bytes": 500_000,
+            "workers": 1,
+            "tokenizer": tokenizer,
+            "sources": {"code": code_source(1, [out / "code.parquet"]) | {"fim_rate": 0, "filters": filters}},
+            "decontaminate": {"sets": sets, "short_texts": True},
+        }
+        scored = sets | {"mbpp": sets["mbpp"] | {"task_ids": [11, 510]}}
+        evaluate = {"sets": scored, "samples": 0, "held_out_bytes": 0, "threads": 1}
+        stages = (
+            {"model": ABLATION_MODEL, "pretrain": ABLATION_PRETRAIN | {"threads": 1}, "evaluate": evaluate}
+            if trains
+            else {}
+        )
+        path = out / f"{name}.yaml"
+        path.write_text(json.dumps({"name": name, "seed": seed, "store": "store", "mixture": mixture} | stages))
+        return path
+
+    def run(path: Path) -> None:
+        (home := out / f"logs/{path.stem}").mkdir(parents=True, exist_ok=True)
+        print(f"{path.stem}: {measure([*TOKENLOOM, 'run', path], home).seconds:.0f} s", flush=True)
+
+    run(recipe("tokenizer", {}, 0, {"train": {"vocab_size": 4096, "sample_chars": 20_000_000}}, trains=False))
+    load = {"load": str(out / "store/mixtures/tokenizer/tokenizer.json")}
+    paths = [
+        recipe(f"{arm}-{seed}", filters, seed, load) for arm, filters in arms(examples).items() for seed in range(3)
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, paths))
+    subprocess.run([*TOKENLOOM, "compare", "--no-artifact", *paths], check=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(defaults, curated, duplicates, memory, audit, ablation)

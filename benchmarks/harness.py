@@ -1,14 +1,16 @@
-"""Runs a whole process on two cores, and measures its time, the peak memory of each process in its tree, and disk."""
+"""What the benchmarks share: a whole process on two cores with its time and memory, and a command line of parts."""
 
+import inspect
 import json
 import os
+import pkgutil
 import resource
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,11 @@ from typing import Any
 
 import psutil
 
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / "benchmarks/peers"
+TOKENLOOM = [sys.executable, "-P", "-m", "tokenloom"]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PREFILL, FENCE = "```python\n", "```"
 CORES = 2
 OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -28,8 +35,18 @@ OFFLINE = {
 }
 
 
+def run_parts(*parts: Callable[..., None]) -> None:
+    """Runs the part that the command line names. A part's parameters are its arguments, and its docstring its help."""
+    import typer
+
+    app = typer.Typer(help=sys.modules["__main__"].__doc__, add_completion=False, pretty_exceptions_enable=False)
+    for part in parts:
+        app.command()(part)
+    app()
+
+
 @dataclass(frozen=True)
-class Run:
+class Usage:
     """`peaks` holds each process's peak resident bytes, largest first. `disk` is the peak of the run's folder.
 
     `cpu` is the processor time of all its processes, each as of its last sample.
@@ -46,12 +63,12 @@ class Run:
 
 
 @contextmanager
-def scratch(parent: Path | None = None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="tokenloom-", dir=parent) as folder:
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder:
         yield Path(folder).resolve()
 
 
-def measure(command: Sequence[object], folder: Path, env: Mapping[str, str] | None = None) -> Run:
+def measure(command: Sequence[object], folder: Path, env: Mapping[str, str] | None = None) -> Usage:
     """Run a command in `folder`, which also takes its output, its caches and its temporary files."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
@@ -92,7 +109,7 @@ def measure(command: Sequence[object], folder: Path, env: Mapping[str, str] | No
     # The kernel's figure covers what came after the last sample, but it starts from this process's own peak.
     if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
         found[0] = max(found[0], 1024 * usage.ru_maxrss)
-    return Run(seconds, tuple(found), max(*disk, disk_bytes(folder)), sum(cpu for _, cpu in usages.values()))
+    return Usage(seconds, tuple(found), max(*disk, disk_bytes(folder)), sum(cpu for _, cpu in usages.values()))
 
 
 def _usages(root: psutil.Process) -> Iterator[tuple[int, tuple[int, float]]]:
@@ -115,45 +132,80 @@ def disk_bytes(folder: Path) -> int:
     return 512 * sum(blocks.values())
 
 
+def in_child(
+    folder: Path, function: Callable[..., Any], *arguments: Any, env: Mapping[str, str] | None = None
+) -> tuple[Any, Usage]:
+    """Calls a benchmark's function in a measured process of its own. Arguments and result travel as JSON."""
+    target = f"benchmarks.{Path(inspect.getfile(function)).stem}:{function.__name__}"
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-P", "-m", "benchmarks.harness", target, json.dumps(arguments, default=str)]
+    run = measure(command, folder, {"PYTHONPATH": path, **(env or {})})
+    return json.loads((folder / "result.json").read_text()), run
+
+
+def cached_models() -> dict[str, str]:
+    """Returns the setting with which a measured process, which is offline, finds the models that this user has."""
+    from huggingface_hub import constants
+
+    return {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
+
+
+@contextmanager
+def used_prefect_home() -> Iterator[dict[str, str]]:
+    """Yields the setting for a Prefect home whose database exists, as a user's does after a first run."""
+    with scratch() as folder:
+        measure([*TOKENLOOM, "materialize", "quickstart"], folder)
+        yield {"PREFECT_HOME": str(folder / "prefect")}
+
+
+def use_local_keys() -> None:
+    """Replaces this process's AWS and Prefect settings, so that it reaches only the servers that it starts."""
+    for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+        del os.environ[name]
+    os.environ.update(OFFLINE, AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_DEFAULT_REGION="us-east-1")
+
+
+def tokenizer_of(corpus: Path) -> dict[str, str]:
+    return {"load": str(corpus.resolve() / "tokenizer.json")}
+
+
+def summary_of(corpus: Path) -> dict[str, Any]:
+    """Returns the corpus's `bytes` and `texts`, and its `tokens` by folder and file."""
+    return json.loads((corpus / "corpus.json").read_bytes())
+
+
 def code_source(share: float, files: Sequence[Path]) -> dict[str, Any]:
     return text_source(share, files) | {"kind": "repository", "fim_rate": 0.5}
 
 
 def text_source(share: float, files: Sequence[Path]) -> dict[str, Any]:
-    return {"share": share, "dataset": {"files": list(map(str, files))}}
+    return {"share": share, "dataset": {"files": [os.path.abspath(each) for each in files]}}
 
 
 def materialize(
     folder: Path, env: Mapping[str, str] | None = None, evaluate: Mapping[str, Any] | None = None, **mixture: Any
-) -> Run:
+) -> Usage:
     """Time the real command, at nanocoder's settings but for those given, and require its exact total."""
     settings = {"seq_len": 2048, "shard_rows": 32768, "holdout": 0.001} | mixture
     recipe = folder / "recipe.yaml"
     stages = {"mixture": settings} | ({"evaluate": evaluate} if evaluate else {})
     recipe.write_text(json.dumps({"name": "benchmark", "store": str(folder / "store"), **stages}))
-    run = measure([sys.executable, "-P", "-m", "tokenloom", "materialize", recipe, "--workers", CORES], folder, env)
+    run = measure([*TOKENLOOM, "materialize", recipe, "--workers", CORES], folder, env)
     assert mixture["total_tokens"] in ("all", sum(stored_tokens(folder).values()))
     return run
-
-
-def versions(release: Path | None, homes: Path) -> dict[str, dict[str, str]]:
-    """The environment of this checkout, and of that of a release. Each keeps one Prefect database, as a user would."""
-    paths = {"tokenloom": {}} | ({"the release": {"PYTHONPATH": str(release.resolve())}} if release else {})
-    return {name: path | {"PREFECT_HOME": str(homes / name)} for name, path in paths.items()}
-
-
-def digest_in(folder: Path) -> str:
-    return json.loads((mixture_in(folder) / "manifest.json").read_bytes())["digest"]
 
 
 def mixture_in(folder: Path) -> Path:
     return folder / "store/mixtures/benchmark"
 
 
+def manifest_in(folder: Path) -> dict[str, Any]:
+    return json.loads((mixture_in(folder) / "manifest.json").read_bytes())
+
+
 def stored_tokens(folder: Path) -> dict[str, int]:
-    sources = json.loads((mixture_in(folder) / "manifest.json").read_bytes())["sources"]
-    return {name: source["tokens"] for name, source in sources.items()}
+    return {name: source["tokens"] for name, source in manifest_in(folder)["sources"].items()}
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
+if __name__ == "__main__":  # the child of `in_child`
+    Path("result.json").write_text(json.dumps(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2]))))

@@ -1,7 +1,5 @@
 """Pretrains a ladder of small models on real code and prose, to measure the default model and training settings.
 
-    python benchmarks/ladder.py CORPUS --peer FILE.py --plot docs/ladder.png
-
 Every run reads a prefix of the same rows, takes the trainer's own steps, and is scored on the same held-out rows. The
 rows and each run's loss are kept in CORPUS, so a second call goes on where the first stopped. With the rows in place,
 it needs only torch, numpy and pyarrow.
@@ -15,8 +13,7 @@ import math
 import multiprocessing
 import runpy
 import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import astuple, dataclass, replace
 from functools import cache
@@ -50,26 +47,22 @@ RUNGS = {  # layers, width, heads and tokens
 
 @dataclass(frozen=True)
 class Trial:
-    """A run of the `defaults`, of the `release` 0.1.0 with Muon, or of the `peer`, at a multiple of its rule's rate."""
+    """A run of the `defaults` or of the `peer`, at a multiple of its rule's rate."""
 
     kind: str
     rung: str
     multiple: float = 1.0
     seed: int = 0
-    share: float = 1.0
-    """Of the rung's tokens."""
-    decay: float = 0.7
 
     @property
     def config(self) -> ModelConfig:
         layers, width, heads, _ = RUNGS[self.rung]
         shape = (layers, width, heads, heads, width // heads, round_up(math.ceil(width * 8 / 3), 64))
-        config = ModelConfig(VOCAB, SEQ_LEN, *shape)
-        return config if self.kind == "release" else replace(config, tie_embeddings=False, family="qwen3")
+        return ModelConfig(VOCAB, SEQ_LEN, *shape, tie_embeddings=False, family="qwen3")
 
     @property
     def tokens(self) -> int:
-        return round(RUNGS[self.rung][3] * self.share)
+        return RUNGS[self.rung][3]
 
     @property
     def flops(self) -> float:
@@ -85,8 +78,7 @@ class Trial:
 
 
 def build_rows(corpus: Path) -> None:
-    from harness import code_source, materialize, scratch, text_source
-
+    from benchmarks.harness import code_source, materialize, scratch, text_source
     from tokenloom import load_recipe
     from tokenloom.storage.mixtures import mixture_folder
     from tokenloom.tasks.train.data import MixtureLoader
@@ -112,20 +104,15 @@ def build_rows(corpus: Path) -> None:
         np.save(corpus / "train.npy", loader.batch(0).ids.astype(np.uint16))
 
 
-def engine_of(trial: Trial, device: torch.device) -> Engine:
-    is_release = trial.kind == "release"
-    (model := Decoder(trial.config)).initialize(trial.seed, edition=1 if is_release else 2)
-    optimizer = OptimizerConfig(trial.rate, "muon", 0.2, embedding_scale=defaults.EMBEDDING_SCALE)
-    optimizer = replace(optimizer, weight_decay=0.1, embedding_scale=1, edition=1) if is_release else optimizer
-    return Engine(model, Ranks(device), RunSize(trial.batch_rows, SEQ_LEN), optimizer, ComputeConfig(compile=True))
-
-
 def batch_of(rows: np.ndarray) -> Batch:
     return Batch.of(Ragged.of(list(rows.astype(np.int32))), END_OF_TEXT)
 
 
 def tokenloom(trial: Trial, rows: np.ndarray, held_out: np.ndarray, device: torch.device) -> float:
-    engine, size, schedule = engine_of(trial, device), trial.batch_rows, Schedule(0.01, "wsd", trial.decay)
+    (model := Decoder(trial.config)).initialize(trial.seed, edition=2)
+    optimizer = OptimizerConfig(trial.rate, "muon", 0.2, embedding_scale=defaults.EMBEDDING_SCALE)
+    size, schedule = trial.batch_rows, Schedule(0.01, "wsd", 0.7)
+    engine = Engine(model, Ranks(device), RunSize(size, SEQ_LEN), optimizer, ComputeConfig(compile=True))
     for step in range(steps := trial.tokens // (size * SEQ_LEN)):
         batch = engine.split(batch_of(rows[step * size : (step + 1) * size]))
         engine.step(batch, trial.rate * schedule.scale(step, steps))
@@ -141,7 +128,7 @@ def train(trial: Trial, corpus: Path, device: str, peer: Path | None) -> float:
     rows, held_out = (np.load(corpus / f"{name}.npy", mmap_mode="r") for name in ("train", "held"))
     contender = runpy.run_path(str(peer))["train"] if trial.kind == "peer" else tokenloom
     loss = contender(trial, rows, held_out, choose_device(device))
-    with (corpus / "ladder.jsonl").open("a") as file:
+    with (corpus / "losses.jsonl").open("a") as file:
         print(json.dumps([astuple(trial), loss]), file=file)
     return loss
 
@@ -150,19 +137,18 @@ class Ladder:
     """Takes each trial's loss from the corpus's record, or else has a worker train it."""
 
     def __init__(self, corpus: Path, device: str, peer: Path | None, workers: ProcessPoolExecutor) -> None:
-        (record := corpus / "ladder.jsonl").touch()
+        (record := corpus / "losses.jsonl").touch()
         self.known = {Trial(*trial): loss for trial, loss in map(json.loads, record.read_text().splitlines())}
         self._start = cache(lambda trial: workers.submit(train, trial, corpus, device, peer))
-        self.best: dict[tuple[str, str], tuple[Trial, float]] = {}
 
     def losses(self, trials: Sequence[Trial]) -> list[float]:
         started = {trial: self._start(trial) for trial in trials if trial not in self.known}
         self.known |= {trial: future.result() for trial, future in started.items()}
         return [self.known[trial] for trial in trials]
 
-    def seeds(self, trial: Trial) -> tuple[float, str]:
+    def seeds(self, trial: Trial) -> str:
         losses = self.losses([replace(trial, seed=seed) for seed in SEEDS])
-        return statistics.fmean(losses), f"{statistics.fmean(losses):.3f} ± {statistics.stdev(losses):.3f}"
+        return f"{statistics.fmean(losses):.3f} ± {statistics.stdev(losses):.3f}"
 
     def swept(self, trial: Trial) -> Trial:
         """Doubles or halves the rate until both neighbours are worse, on the first seed."""
@@ -172,76 +158,26 @@ class Ladder:
                 return trial
             trial = best
 
-    def against_release(self, rung: str) -> Iterator[str]:
-        best = self.swept(Trial("release", rung))
-        decays = [replace(best, decay=decay) for decay in (best.decay, 0.4, 1.0)]
-        best = decays[int(np.argmin(self.losses(decays)))]
-        (theirs, text), (ours, shorter) = self.seeds(best), self.seeds(Trial("defaults", rung, share=0.75))
-        self.best["release", rung] = best, theirs
-        yield f"0.1.0 at {best.rate:.2g} with a decay of {best.decay}: {text}"
-        yield f"The defaults on 0.75 of its tokens: {shorter} ({verdict(ours <= theirs)})"
+    def of_defaults(self, rung: str) -> str:
+        trial = Trial("defaults", rung)
+        return f"The defaults, {trial.batch_rows} rows at {trial.rate:g}, {trial.flops:.2g} FLOPs: {self.seeds(trial)}"
 
-    def against_peer(self, rung: str) -> Iterator[str]:
+    def of_peer(self, rung: str) -> str:
         best = self.swept(Trial("peer", rung))
-        (theirs, text), (ours, _) = self.seeds(best), self.seeds(Trial("defaults", rung))
-        self.best["peer", rung] = best, theirs
-        yield f"The peer at {best.multiple:g} times its rates: {text} ({verdict(ours <= theirs)})"
+        return f"The peer at {best.multiple:g} times its rates: {self.seeds(best)}"
 
-    def against_sweep(self, rung: str) -> Iterator[str]:
-        best, (ours, _) = self.swept(default := Trial("defaults", rung)), self.seeds(default)
-        around = self.losses([replace(best, multiple=best.multiple * factor) for factor in (0.5, 1, 2)])
-        gap = ours / self.seeds(best)[0] - 1
-        sweep = ", ".join(f"{loss:.3f}" for loss in around)
-        yield f"The best rate is {best.multiple:g} times the default ({sweep}), by {gap:.2%} ({verdict(gap <= 0.01)})"
-
-    def of_defaults(self, rung: str) -> Iterator[str]:
-        loss, text = self.seeds(trial := Trial("defaults", rung))
-        self.best["defaults", rung] = trial, loss
-        yield f"The defaults, {trial.batch_rows} rows at {trial.rate:g}, {trial.flops:.2g} FLOPs: {text}"
-
-    def plot(self, path: Path, peer: str) -> None:
-        from matplotlib.figure import Figure
-
-        axes = (figure := Figure(figsize=(7, 4), dpi=90, layout="constrained")).subplots()
-        labels = {
-            "release": "0.1.0, best rate and decay",
-            "peer": f"{peer}, best rates",
-            "defaults": "The defaults",
-        }
-        for kind, label in labels.items():
-            if points := sorted((trial.flops, loss) for trial, loss in self.best.values() if trial.kind == kind):
-                axes.plot(*zip(*points, strict=True), marker="o", label=label)
-        axes.set(xscale="log", xlabel="Training FLOPs", ylabel="Held-out loss, nats a token")
-        axes.legend()
-        figure.savefig(path)
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
-def step_times(rung: str, corpus: Path, device: str) -> str:
-    """Times the two models' steps in turn, so that both meet the same noise."""
-    engines = [engine_of(Trial(kind, rung), choose_device(device, threads=1)) for kind in ("defaults", "release")]
-    rows, times = np.load(corpus / "train.npy", mmap_mode="r"), []
-    for part in np.split(rows[: 110 * (size := Trial("defaults", rung).batch_rows)], 110):
-        for engine in engines:
-            batch, start = engine.split(batch_of(part)), time.perf_counter()
-            engine.step(batch, 1e-3).wait()
-            times.append(time.perf_counter() - start)
-    ours, theirs = np.median(np.reshape(times, (-1, 2))[10:], axis=0)
-    return f"A step of {size} rows: {ours * 1e3:.1f} ms against {theirs * 1e3:.1f} ({verdict(ours <= 1.05 * theirs)})"
+    def of_sweep(self, rung: str) -> str:
+        best = self.swept(Trial("defaults", rung))
+        half, same, twice = self.losses([replace(best, multiple=best.multiple * factor) for factor in (0.5, 1, 2)])
+        return f"The best rate is {best.multiple:g} times the default: {same:.3f}, against {half:.3f} and {twice:.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", type=Path, help="a folder that corpus.py made")
+    parser.add_argument("corpus", type=Path, help="a folder that benchmarks.corpus made")
     parser.add_argument("--rungs", nargs="*", default=["64", "128"], choices=RUNGS, help="to train on, by width")
-    parser.add_argument("--released", nargs="*", default=["64"], choices=RUNGS, help="to compare with 0.1.0 on")
     parser.add_argument("--swept", nargs="*", default=["96"], choices=RUNGS, help="to sweep the default rate on")
-    parser.add_argument("--timed", nargs="*", default=["128"], choices=RUNGS, help="to time a step on")
     parser.add_argument("--peer", type=Path, help="a Python file that trains another project's model")
-    parser.add_argument("--plot", type=Path, help="a PNG to write")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     options = parser.parse_args()
@@ -250,17 +186,12 @@ def main() -> None:
         build_rows(corpus)
     with ProcessPoolExecutor(options.jobs, spawn, start_worker, (options.device,)) as workers:
         ladder = Ladder(corpus, options.device, options.peer, workers)
-        peers = [ladder.of_defaults, *[ladder.against_peer] * bool(options.peer)]
-        parts: list[tuple[Callable[[str], Iterator[str]], str]] = [(one, at) for at in options.rungs for one in peers]
-        parts += [(ladder.against_release, rung) for rung in options.released]
-        parts += [(ladder.against_sweep, rung) for rung in options.swept]
+        parts = [(ladder.of_defaults, rung) for rung in options.rungs]
+        parts += [(ladder.of_peer, rung) for rung in options.rungs if options.peer]
+        parts += [(ladder.of_sweep, rung) for rung in options.swept]
         with ThreadPoolExecutor(len(parts) or 1) as threads:
-            for (_, rung), lines in zip(parts, threads.map(lambda part: [*part[0](part[1])], parts), strict=True):
-                print(*(f"Width {rung}. {line}" for line in lines), sep="\n", flush=True)
-    for rung in options.timed:
-        print(f"Width {rung}. {step_times(rung, corpus, options.device)}")
-    if options.plot:
-        ladder.plot(options.plot, options.peer.stem if options.peer else "")
+            for rung, line in [(rung, threads.submit(part, rung)) for part, rung in parts]:
+                print(f"Width {rung}. {line.result()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 """Runs a bundled recipe whole, with only its sizes and its store changed, through real services that fail.
 
-    python benchmarks/rehearsal.py [RECIPE] --data FOLDER [--checker SCRIPT]
-    python benchmarks/rehearsal.py [RECIPE] --small
-
 A schedule on a Prefect server starts the run, a CPU and a GPU pool work on it, SeaweedFS stores it, and a local Hub
 serves its data sets. The CDN refuses a download, the credentials expire, and one shard fails until the run is retried.
 Every source has a credential and a scored problem planted in it. The command exits with an error unless the run leaves
@@ -17,20 +14,19 @@ import shutil
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the servers
-
-from harness import OFFLINE, scratch
-from hub_server import HubServer
-from prefect_world import ENDED, World, whole_server, worker
-from rehearsal_data import MARK, generated_data, planted, publish, published_data
-from servers import Issuer, proxy_before, seaweed, temporary_credentials
-from support import cli, exact_digest, read_rows, stream_of, wait_for
-
+from benchmarks.harness import TOKENLOOM, scratch, use_local_keys
+from benchmarks.recount import exact_digest, read_rows, stream_of
+from benchmarks.rehearsal_data import MARK, generated_data, planted, publish, published_data
+from benchmarks.services.hub import HubServer
+from benchmarks.services.orchestration import ENDED, Api, prefect_server, worker
+from benchmarks.services.processes import wait_for
+from benchmarks.services.s3 import Issuer, proxy_before, seaweed, temporary_credentials
 from tokenloom import load_recipe
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.startup import set_prefect_defaults
@@ -98,9 +94,18 @@ def require(condition: object, what: str) -> None:
         raise SystemExit(1)
 
 
-def ended(world: World, run: dict, count: int) -> dict:
+def cli(*arguments: str) -> str:
+    """Runs a command that must succeed, and returns all that it printed."""
+    done = subprocess.run([*TOKENLOOM, *arguments], capture_output=True, text=True, timeout=900, check=False)
+    output = done.stdout + done.stderr
+    if done.returncode or "Traceback" in output:
+        sys.exit(f"`tokenloom {arguments[0]}` failed:\n{output}")
+    return output
+
+
+def ended(api: Api, run: dict, count: int) -> dict:
     def state() -> dict | None:
-        now = world.read(run)
+        now = api.read(run)
         return now if now["run_count"] == count and now["state_type"] in ENDED else None
 
     return wait_for(state, seconds=3600, every=2)
@@ -132,30 +137,30 @@ def rehearse(folder: Path, options: argparse.Namespace) -> None:
         proxy.fault = faults = Faults(held.enter_context(temporary_credentials(proxy, folder / "aws")))
         hub.fail("host", 403, every=10, path=REFUSED[options.recipe])
         (folder / "prefect").mkdir(exist_ok=True)
-        world = held.enter_context(whole_server(folder / "prefect", on_postgres=True))
-        os.environ["PREFECT_API_URL"] = world.url
+        api = held.enter_context(prefect_server(folder / "prefect", whole=True, on_postgres=True))
+        os.environ["PREFECT_API_URL"] = api.url
 
         soon = datetime.now(UTC) + timedelta(seconds=150)  # less its seconds, which leaves 90 to deploy and schedule
         cli("deploy", *arguments, "--cpu-pool=cpu", "--gpu-pool=gpu", f"--cron={soon:%M %H} * * *")
         for pool in ("cpu", "gpu"):
             held.enter_context(worker(pool, folder / pool))
-        (run,) = wait_for(lambda: world.flow_runs(recipe.name), seconds=300, every=2)
+        (run,) = wait_for(lambda: api.flow_runs(recipe.name), seconds=300, every=2)
         require(run["auto_scheduled"], "the schedule started the run")
 
-        state = ended(world, run, 1)["state"]
+        state = ended(api, run, 1)["state"]
         require(
             state["name"] == "Failed" and "shards failed: 2." in state["message"], f"it failed: {state['message']:.60}"
         )
         faults.refuses_shard, proxy.requests[:] = False, []
-        world.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
-        state = ended(world, run, 2)["state"]
+        api.call(f"flow_runs/{run['id']}/set_state", {"state": {"type": "SCHEDULED", "name": "AwaitingRetry"}})
+        state = ended(api, run, 2)["state"]
         require(state["name"] == "Completed", f"after Retry it is {state['name']}. {state['message'] or ''}")
         written = [Path(path).name for method, path in proxy.requests if method == "PUT" and "/shards/" in path]
         require(written == [FAILING_SHARD], f"Retry wrote only {', '.join(written)}")
         require(hub.count("host", 403) == 1, f"the CDN refused one of {hub.count('host')} requests")
         require(faults.issuer.refused, f"{faults.issuer.refused} requests met expired credentials")
         for stage in recipe.stages:
-            runs = world.flow_runs(f"{recipe.mixture_name if stage == 'mixture' else recipe.name}-{stage}")
+            runs = api.flow_runs(f"{recipe.mixture_name if stage == 'mixture' else recipe.name}-{stage}")
             states, pool = [each["state_name"] for each in runs], runs[-1]["work_pool_name"]
             wanted = (["Failed", "Completed"], "cpu") if stage == "mixture" else (["Completed"], "gpu")
             seconds = sum(each["total_run_time"] for each in runs)
@@ -227,14 +232,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.checker and load_recipe(options.recipe).mixture.phases:
         parser.error("--checker is given the quotas of one phase, and this recipe has several.")
-    if not shutil.which("weed"):
-        parser.error("SeaweedFS's `weed` is not on PATH. conda-forge has it as seaweedfs.")
-    for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
-        del os.environ[name]
+    if not (shutil.which("weed") and shutil.which("initdb")):
+        parser.error("It needs `weed` and `initdb` on PATH. conda-forge has them in seaweedfs and postgresql.")
+    use_local_keys()
     start = time.perf_counter()
     with scratch() as folder:
-        keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
-        os.environ.update(OFFLINE | keys | {"PREFECT_HOME": str(folder / "prefect"), "OMP_NUM_THREADS": "1"})
+        secret = f"rehearsal:{uuid.uuid4().hex}"
+        os.environ.update(PREFECT_HOME=str(folder / "prefect"), PREFECT_API_AUTH_STRING=secret, OMP_NUM_THREADS="1")
         set_prefect_defaults()
         rehearse(folder, options)
     print(f"The rehearsal took {time.perf_counter() - start:.0f} s.")

@@ -10,15 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import corpus
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from checkouts import AWS_KEY
-from hub_server import HubServer, config, parquet_bytes
+
+from benchmarks import corpus
+from benchmarks.services.hub import HubServer, config, parquet_bytes
 
 Rows = list[dict]
 
+AWS_KEY = "AKIA" + "QWERTYUIOPASDFGH"  # made up, and in two parts so that no scanner takes this file for a leak
 CODE_BYTES = 30_000_000
 MEMORIZED, REPEATS = 40, 20
 """A model this small solves only what it knows by heart. So SFT repeats a few of RL's problems, to give RL a reward."""

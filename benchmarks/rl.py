@@ -1,14 +1,9 @@
-"""Times RL's real flow on two cores: `graph` with stages of fixed length, and `work` on SmolLM2 against TRL.
+"""Measures RL on two cores, with SmolLM2 on small generated problems. `work` and `gradient` need TRL."""
 
-`gradient` compares one update's gradient with TRL's, on the same samples.
-`weights` times what it takes to hand over and store SmolLM2's weights, and counts the bytes that the store gets.
-"""
-
-import argparse
 import itertools
 import json
+import random
 import statistics
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -17,16 +12,77 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from exercises import FENCE, MODEL, PREFILL, write_recipe
-from harness import measure, scratch, verdict
-from huggingface_hub import constants
-
+from benchmarks.harness import FENCE, PREFILL, SMOLLM2, cached_models, in_child, run_parts, scratch
 from tokenloom import load_recipe, run
 from tokenloom.tasks.common.workers import CHILD_TUNING
 from tokenloom.tasks.rl.grpo import PHASES, Span, Timeline
 
 FIXED_SECONDS = {"rollout": 4, "score": 2, "train": 3}
 IDEAL_SECONDS = {3: 17, 5: 25}
+_NAMES = ("f", "solve", "compute", "answer", "check", "run")
+_INPUTS: dict[str, list[Any]] = {
+    "x": [0, 3, 4, 7, 12, 30, -5],
+    "xs": [[4, 1, 9, 12, 7, 3, 20, 8, 2, 6], [5, 2, 8, 2, 11, 6, 30, 9, 14, 3, 1]],
+    "s": ["hello brave world", "Token Loom weaves"],
+}
+# The argument, what is asked about a number n, and the answer.
+_KINDS: list[tuple[str, str, Callable[[Any, int], Any]]] = [
+    ("x", "x plus {n}", lambda x, n: x + n),
+    ("x", "{n} minus x", lambda x, n: n - x),
+    ("x", "x times {n}, plus 1", lambda x, n: x * n + 1),
+    ("x", "the remainder of x divided by {n}", lambda x, n: x % n),
+    ("x", "x divided by {n}, rounded down", lambda x, n: x // n),
+    ("x", "x to the power of {n}", lambda x, n: x**n),
+    ("x", "the square of x, minus {n}", lambda x, n: x * x - n),
+    ("x", "the larger of x and {n}", max),
+    ("x", "the smaller of x and {n}", min),
+    ("x", "the absolute difference between x and {n}", lambda x, n: abs(x - n)),
+    ("x", "True if x is divisible by {n}, and False otherwise", lambda x, n: x % n == 0),
+    ("x", "True if x is greater than {n}, and False otherwise", lambda x, n: x > n),
+    ("xs", "the first {n} items of the list xs", lambda xs, n: xs[:n]),
+    ("xs", "the last {n} items of the list xs", lambda xs, n: xs[-n:]),
+    ("xs", "the sum of the list xs, plus {n}", lambda xs, n: sum(xs) + n),
+    ("xs", "the length of the list xs, times {n}", lambda xs, n: len(xs) * n),
+    ("xs", "the largest number in the list xs, minus {n}", lambda xs, n: max(xs) - n),
+    ("xs", "the numbers in the list xs that are greater than {n}", lambda xs, n: [x for x in xs if x > n]),
+    ("xs", "a list of each number in xs times {n}", lambda xs, n: [x * n for x in xs]),
+    ("xs", "how many times {n} occurs in the list xs", lambda xs, n: xs.count(n)),
+    ("s", "the string s repeated {n} times", lambda s, n: s * n),
+    ("s", "the first {n} characters of the string s", lambda s, n: s[:n]),
+    ("s", "the last {n} characters of the string s", lambda s, n: s[-n:]),
+    ("s", "the string s without its first {n} characters", lambda s, n: s[n:]),
+]
+
+
+def exercises() -> Iterator[dict[str, Any]]:
+    """Each kind with each number, once. So a held-out problem is of a known kind, with a number that is new to it."""
+    draw = random.Random(0)
+    for kind, (argument, asked, solve) in enumerate(_KINDS):
+        for n in range(2, 10):
+            name = draw.choice(_NAMES)
+            yield {
+                "task_id": f"{kind}-{n}",
+                "text": f"Write a Python function {name}({argument}) that returns {asked.format(n=n)}.",
+                "test_list": [f"assert {name}({each!r}) == {solve(each, n)!r}" for each in _INPUTS[argument]],
+            }
+
+
+def write_recipe(folder: Path, name: str, model: str = SMOLLM2, **rl: Any) -> Path:
+    (folder / "problems.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in exercises()))
+    settings = {
+        "dataset": {"files": "problems.jsonl"},
+        "groups": 8,
+        "max_new_tokens": 32,
+        "chat_template": "chatml",
+        "prefill": PREFILL,
+        "stop": [FENCE],
+        "learning_rate": 1e-5,
+        "holdout": 0.25,
+        "device": "cpu",
+    }
+    recipe = {"name": name, "store": "store", "model": {"load": model}, "rl": settings | rl}
+    (path := folder / f"{name}.yaml").write_text(json.dumps(recipe))
+    return path
 
 
 def tokenloom(recipe: str, padded: bool) -> list[Span]:
@@ -64,7 +120,7 @@ def trl(recipe: str, micro_rows: int, before_step: Callable[..., None] | None = 
     curriculum = Curriculum(range(len(problems)), block.groups, 0)
     order = [index for batch in range(block.batches) for index in curriculum.batch(batch).indexes]
     rows = [{"prompt": prompter.vocabulary.decode(problems[index].prompt), "index": index} for index in order]
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
     assert tuple(tokenizer(rows[0]["prompt"])["input_ids"]) == problems[order[0]].prompt
 
     def reward(completions: list[str], completion_ids: list[list[int]], index: list[int], **_: Any) -> list[float]:
@@ -105,7 +161,7 @@ def trl(recipe: str, micro_rows: int, before_step: Callable[..., None] | None = 
         disable_tqdm=True,
     )
     data = Dataset.from_list(rows)
-    trainer = GRPOTrainer(MODEL, reward, settings, data, processing_class=tokenizer, callbacks=[Clock()])
+    trainer = GRPOTrainer(SMOLLM2, reward, settings, data, processing_class=tokenizer, callbacks=[Clock()])
     trainer.model.model.embed_tokens.padding_idx = None  # SmolLM2 pads with the end of a turn, which would not learn
     generate, stop = trainer.model.generate, [StopStringCriteria(tokenizer, FENCE)]
     trainer.model.generate = lambda *args, **options: generate(*args, **options, stopping_criteria=stop)
@@ -119,7 +175,46 @@ def trl(recipe: str, micro_rows: int, before_step: Callable[..., None] | None = 
     }
 
 
-def gradient(recipe: str, micro_rows: int) -> dict[str, float]:
+def timeline_of(recipe: Path, padded: bool) -> Timeline:
+    spans, _ = in_child(recipe.parent, tokenloom, recipe, padded, env=cached_models())
+    return Timeline([Span(*each) for each in spans])
+
+
+def graph() -> None:
+    """Runs the real flow on a tiny model, with tasks of fixed lengths, against the task graph's lower bound."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    with scratch() as folder:
+        (tokenizer := AutoTokenizer.from_pretrained(SMOLLM2)).save_pretrained(folder / "tiny")
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder / "tiny")
+        for batches, ideal in IDEAL_SECONDS.items():
+            settings = {"batches": batches, "groups": 2, "max_new_tokens": 4, "eval_problems": 1}
+            recipe = write_recipe(folder, f"graph-{batches}", str(folder / "tiny"), **settings)
+            seconds = max(each.end for each in timeline_of(recipe, padded=True).spans)
+            print(f"{batches} batches: {seconds:.2f} s, against a lower bound of {ideal} s", flush=True)
+
+
+def work(batches: int = 6, micro_rows: int = 16) -> None:
+    """Compares the samples a second with those of TRL's `GRPOTrainer`, which takes `--micro-rows` in one pass."""
+    samples = batches * 64
+    with scratch() as folder:
+        for name, (lag, threads) in {"Lag 2, a thread each": (2, 1), "Lag 0, two threads": (0, 2)}.items():
+            recipe = write_recipe(folder, f"lag-{lag}", max_lag=lag, threads=threads, batches=batches, eval_problems=1)
+            timeline = timeline_of(recipe, padded=False)
+            updates = [json.loads(path.read_text()) for path in folder.glob(f"store/runs/lag-{lag}/**/update.json")]
+            busy = ", ".join(f"{stage} {timeline.busy(stage) / batches:.1f} s" for stage in PHASES)
+            print(
+                f"{name}: {timeline.seconds:.0f} s, {samples / timeline.seconds:.2f} samples/s, "
+                f"{statistics.mean(each['figures']['length'] for each in updates):.1f} tokens a sample; {busy}",
+                flush=True,
+            )
+        found, _ = in_child(folder, trl, recipe, micro_rows, env=CHILD_TUNING | cached_models())
+    rate, length = samples / sum(found["seconds"]), statistics.mean(found["length"])
+    print(f"GRPOTrainer: {rate:.2f} samples/s, {length:.1f} tokens a sample")
+
+
+def gradient_errors(recipe: str, micro_rows: int) -> dict[str, float]:
     """Lets TRL sample a batch, and holds its gradient against ours on those samples."""
     import torch
 
@@ -142,7 +237,7 @@ def gradient(recipe: str, micro_rows: int) -> dict[str, float]:
         wanted = torch.cat([each.grad.flatten() for _, each in sorted(theirs.model.named_parameters())]).double()
         for precision in (torch.float32, torch.bfloat16):
             ours, config = (
-                read_decoder(Pretrained(MODEL)).place(wanted.device, precision),
+                read_decoder(Pretrained(SMOLLM2)).place(wanted.device, precision),
                 LearnerConfig(0, block.temperature, 768),
             )
             Learner(config, ours, None, None, Ranks(wanted.device)).accumulate(list(groups.values()))
@@ -153,7 +248,16 @@ def gradient(recipe: str, micro_rows: int) -> dict[str, float]:
     return found
 
 
-def weights(recipe: str, batches: int) -> dict[str, float]:
+def gradient(micro_rows: int = 16) -> None:
+    """Compares one update's gradient with TRL's, on the same samples."""
+    with scratch() as folder:
+        recipe = write_recipe(folder, "gradient", batches=1, groups=4, temperature=0.8)
+        errors, _ = in_child(folder, gradient_errors, recipe, micro_rows, env=cached_models())
+    for precision, error in errors.items():
+        print(f"In {precision}, the gradient differs from TRL's by {error:.1e} of its norm.")
+
+
+def weight_costs(recipe: str, batches: int) -> dict[str, float]:
     """The real sampler and trainer in turn, on tiny batches. Nothing overlaps, so a background write counts whole."""
     from tokenloom.storage.batches import TrajectoryScore
     from tokenloom.storage.store import Store
@@ -193,99 +297,15 @@ def weights(recipe: str, batches: int) -> dict[str, float]:
     return dict(found) | {"checkpoint": sum(each.size for each in grpo.folder.checkpoint(batches).files.values())}
 
 
-def time_weights(folder: Path, batch_seconds: float, batches: int = 20) -> None:
-    recipe = write_recipe(folder, "weights", max_lag=0, groups=1, group_size=2, max_new_tokens=4, threads=2)
-    found = in_child("weights", recipe, batches)
-    stored, each_batch, _ = found.pop("bytes"), found.pop("checkpoint"), found.pop("")
-    share, ratio = sum(found.values()) / batches / batch_seconds, stored / (batches * each_batch)
-    print("Seconds a batch: " + ", ".join(f"{label} {seconds / batches:.3f}" for label, seconds in found.items()))
-    print(f"That is {share:.1%} of a batch of {batch_seconds:.1f} s (3%: {verdict(share < 0.03)})")
-    print(f"{stored / 1e9:.2f} GB stored, {ratio:.2f} of a checkpoint for each batch (0.2: {verdict(ratio <= 0.2)})")
-
-
-def in_child(function: str, recipe: Path, option: object, env: dict[str, str] | None = None) -> Any:
-    command = [sys.executable, Path(__file__).resolve(), "--child", function, recipe, json.dumps(option)]
-    measure(command, recipe.parent, {"HF_HUB_CACHE": constants.HF_HUB_CACHE, **(env or {})})
-    return json.loads((recipe.parent / "result.json").read_text())
-
-
-def time_graph(folder: Path) -> None:
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
-
-    (tokenizer := AutoTokenizer.from_pretrained(MODEL)).save_pretrained(folder / "tiny")
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder / "tiny")
-    for batches, ideal in IDEAL_SECONDS.items():
-        settings = {"batches": batches, "groups": 2, "max_new_tokens": 4, "eval_problems": 1}
-        recipe = write_recipe(folder, f"graph-{batches}", str(folder / "tiny"), **settings)
-        seconds = max(Span(*each).end for each in in_child("tokenloom", recipe, True))
-        over = seconds / ideal - 1
-        print(
-            f"{batches} batches: {seconds:.2f} s, {over:.1%} over {ideal} s (5%: {verdict(over <= 0.05)})", flush=True
-        )
-
-
-def ideal_seconds(spans: list[Span], lag: int) -> float:
-    """When the last batch would end, if tasks that took as long as these started as soon as the graph lets them."""
-    ends: dict[tuple[str, int], float] = {}
-    for stage, k, start, end in sorted(spans, key=lambda each: (each.batch, PHASES.index(each.stage))):
-        before = {"rollout": ("train", k - lag - 1), "score": ("rollout", k), "train": ("score", k)}[stage]
-        ends[stage, k] = max(ends.get(before, 0), ends.get((stage, k - 1), 0)) + end - start
-    return max(ends.values())
-
-
-def time_work(folder: Path, batches: int, micro_rows: list[int]) -> None:
-    cases = {"lag 2, a thread each": (2, 1), "lag 0, two threads": (0, 2)}
-    settings, timelines = {"batches": batches, "eval_problems": 1}, []
-    samples = batches * 64
-    for number, (name, (lag, threads)) in enumerate(cases.items()):
-        recipe = write_recipe(folder, f"work-{number}", max_lag=lag, threads=threads, **settings)
-        timelines.append(timeline := Timeline([Span(*each) for each in in_child("tokenloom", recipe, False)]))
-        updates = [json.loads(path.read_text()) for path in folder.glob(f"store/runs/work-{number}/**/update.json")]
-        busy = ", ".join(f"{stage} {timeline.busy(stage) / batches:.1f} s" for stage in PHASES)
-        print(
-            f"{name}: {timeline.seconds:.0f} s, {samples / timeline.seconds:.2f} samples/s, "
-            f"{statistics.mean(each['figures']['length'] for each in updates):.1f} tokens a sample; a batch: {busy}",
-            flush=True,
-        )
-    over = timelines[0].seconds / (ideal := ideal_seconds(timelines[0].spans, 2)) - 1
-    print(
-        f"At lag 2, tasks as long as those allow {ideal:.0f} s: {over:+.1%} (10%: {verdict(over <= 0.1)})", flush=True
-    )
-    for rows in micro_rows:
-        found = in_child("trl", recipe, rows, CHILD_TUNING)
-        rate = samples / sum(found["seconds"])
-        times = samples / min(each.seconds for each in timelines) / rate
-        print(
-            f"GRPOTrainer, {rows} rows a pass: {rate:.2f} samples/s, {statistics.mean(found['length']):.1f} tokens a "
-            f"sample. Tokenloom at its best is {times:.2f} times that (3.5: {verdict(times >= 3.5)})",
-            flush=True,
-        )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["graph", "work", "gradient", "weights"], help="`work` and `gradient` need trl")
-    parser.add_argument("--batch-seconds", type=float, help="for `weights`: a batch's time, as `work` gives it")
-    parser.add_argument("--batches", type=int, default=6)
-    parser.add_argument("--micro-rows", type=int, nargs="*", default=[16], help="TRL's rows in one pass")
-    options = parser.parse_args()
+def weights(batches: int = 20) -> None:
+    """Times what it takes to hand over and store the weights, and counts the bytes that the store gets."""
     with scratch() as folder:
-        if options.what == "graph":
-            time_graph(folder)
-        elif options.what == "gradient":
-            recipe = write_recipe(folder, "gradient", batches=1, groups=4, temperature=0.8)
-            for precision, error in in_child("gradient", recipe, options.micro_rows[0]).items():
-                print(f"In {precision}, the gradient differs from TRL's by {error:.1e} of its norm.")
-        elif options.what == "weights":
-            time_weights(folder, options.batch_seconds or parser.error("`weights` needs --batch-seconds."))
-        else:
-            time_work(folder, options.batches, options.micro_rows)
+        recipe = write_recipe(folder, "weights", max_lag=0, groups=1, group_size=2, max_new_tokens=4, threads=2)
+        found, _ = in_child(folder, weight_costs, recipe, batches, env=cached_models())
+    stored, checkpoint, _ = found.pop("bytes"), found.pop("checkpoint"), found.pop("")
+    print("Seconds a batch: " + ", ".join(f"{label} {seconds / batches:.3f}" for label, seconds in found.items()))
+    print(f"{stored / 1e9:.2f} GB stored, {stored / (batches * checkpoint):.2f} of a checkpoint for each batch")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
-        contender = {"tokenloom": tokenloom, "trl": trl, "gradient": gradient, "weights": weights}[sys.argv[2]]
-        Path("result.json").write_text(json.dumps(contender(sys.argv[3], json.loads(sys.argv[4]))))
-    else:
-        main()
+    run_parts(graph, work, gradient, weights)

@@ -1,29 +1,26 @@
-"""Compares the sampler with `transformers`' `generate` on SmolLM2: same prompts, groups of 8, temperature 1, fp32.
+"""Compares the sampler with `transformers`' `generate`, in speed and in its greedy samples."""
 
-Both stop at the closing code fence. Each runs in a process of its own on two cores, with the same allocator settings.
-The sampler gets all prompts in one call, and `generate` a batch at a time. With `llama-batched-bench` on PATH and the
-`gguf` package, llama.cpp decodes as many rows in fp32, all of the mean length.
-"""
-
-import argparse
+import gzip
 import json
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from exercises import FENCE, MODEL, PREFILL
-from harness import CORES, measure, scratch, verdict
-from huggingface_hub import constants
+import torch
 
-from tokenloom import DatasetFactory
+from benchmarks.harness import CORES, FENCE, PREFILL, SMOLLM2, cached_models, in_child, run_parts, scratch
+from tokenloom import DatasetFactory, load_recipe
+from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.common.workers import CHILD_TUNING
+from tokenloom.tasks.evaluate.prompts import HUMANEVAL_STOPS
+from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.sources import Pretrained
+from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.train.tokenizer_files import start_prompter
 
 GROUP = 8
@@ -33,10 +30,7 @@ Draw = Callable[[Sequence[list[int]], int], int]
 
 
 def tokenloom() -> Draw:
-    from tokenloom.tasks.model.sampler import DecoderSampler
-    from tokenloom.tasks.model.weights import read_decoder
-
-    prompter = start_prompter(start := Pretrained(MODEL, None))
+    prompter = start_prompter(start := Pretrained(SMOLLM2, None))
     sampler, seeds = DecoderSampler(read_decoder(start), prompter.vocabulary.decode), iter(range(2**32))
 
     def draw(prompts: Sequence[list[int]], limit: int) -> int:
@@ -48,12 +42,11 @@ def tokenloom() -> Draw:
 
 
 def generate() -> Draw:
-    import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, StopStringCriteria
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
     stop = [StopStringCriteria(tokenizer, FENCE)]
 
     def draw(prompts: Sequence[list[int]], limit: int) -> int:
@@ -74,7 +67,7 @@ CONTENDERS = {"Tokenloom": tokenloom, "generate": generate}
 
 
 def prompts_of(problems: str) -> list[list[int]]:
-    prompter = replace(start_prompter(Pretrained(MODEL, None)), template=None)
+    prompter = replace(start_prompter(Pretrained(SMOLLM2, None)), template=None)
     found = list(DatasetFactory.create_dataset({"mode": "rl", "dataset": {"files": problems}}))
     return [prompter.encode(found[index].prompt(True), PREFILL).tolist() for index in permutation(len(found), 0)]
 
@@ -90,9 +83,7 @@ def llama_cpp(folder: Path, prompts: Sequence[list[int]], length: int) -> float:
     """Its tokens/s, with each prompt read once. It draws no token and checks no stop, so it needs no vocabulary."""
     import gguf
 
-    from tokenloom.tasks.model.weights import read_decoder
-
-    config = (model := read_decoder(Pretrained(MODEL, None))).config
+    config = (model := read_decoder(Pretrained(SMOLLM2, None))).config
     writer, names = (
         gguf.GGUFWriter(folder / "model.gguf", "llama"),
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers),
@@ -127,30 +118,72 @@ def llama_cpp(folder: Path, prompts: Sequence[list[int]], length: int) -> float:
     return tokens / (len(prompts) * found["t_pp"] / rows + tokens / found["speed_tg"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems", type=Path, help="such as HumanEval.jsonl.gz")
-    parser.add_argument("--groups", type=int, default=8)
-    parser.add_argument("--max-new-tokens", type=int, default=256)
-    options = parser.parse_args()
+def speed(humaneval: Path, groups: int = 8, max_new_tokens: int = 256) -> None:
+    """Samples groups of 8 from SmolLM2 in fp32 at temperature 1, up to the closing code fence.
+
+    The sampler gets all prompts in one call, and `generate` a batch at a time, with the same allocator settings. With
+    `llama-batched-bench` on PATH, llama.cpp decodes as many rows, all of the mean length.
+    """
+    problems, lengths = str(humaneval.resolve()), {}
     with scratch() as folder:
-        problems, rates, lengths = str(options.problems.resolve()), [], []
         for name in CONTENDERS:
-            arguments = json.dumps([name, problems, options.groups, options.max_new_tokens])
-            env = CHILD_TUNING | {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
-            measure([sys.executable, Path(__file__).resolve(), "--child", arguments], folder, env)
-            tokens, seconds = json.loads((folder / "output.log").read_text().splitlines()[-1])
-            rates.append(tokens / seconds)
-            lengths.append(tokens / options.groups / GROUP)
-            print(f"{name}: {rates[-1]:,.0f} tokens/s, {lengths[-1]:.1f} tokens a sample", flush=True)
-        print(f"{rates[0] / rates[1]:.2f} times generate (4: {verdict(rates[0] / rates[1] >= 4)})", flush=True)
+            (tokens, seconds), _ = in_child(
+                folder, timed, name, problems, groups, max_new_tokens, env=CHILD_TUNING | cached_models()
+            )
+            lengths[name] = tokens / groups / GROUP
+            print(f"{name}: {tokens / seconds:,.0f} tokens/s, {lengths[name]:.1f} tokens a sample", flush=True)
         if shutil.which("llama-batched-bench"):
-            rate = llama_cpp(folder, prompts_of(problems)[: options.groups], round(lengths[0]))
+            rate = llama_cpp(folder, prompts_of(problems)[:groups], round(lengths["Tokenloom"]))
             print(f"llama.cpp: {rate:,.0f} tokens/s")
 
 
+class Stops:
+    """`stop_strings` would also match across the end of the prompt, which the harnesses do not."""
+
+    def __init__(self, tokenizer, asked) -> None:
+        self._tokenizer, self._start = tokenizer, asked["input_ids"].size(1)
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
+        text = self._tokenizer.decode(ids[0, self._start :])
+        return torch.tensor([any(stop in text for stop in HUMANEVAL_STOPS)])
+
+
+def greedy(recipe_file: Path, humaneval: Path, count: int = 16) -> None:
+    """Compares the greedy samples that `tokenloom evaluate` stored for `model.load` with those of `generate`.
+
+    The recipe's set `humaneval` must be HUMANEVAL. Prompts are built here anew, with the model's own tokenizer.
+    """
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    recipe = load_recipe(recipe_file)
+    folder, block = evaluation_folder(recipe), recipe.evaluate
+    (scored,) = (model for model in folder.evaluation().models if model.name == "loaded")
+    results = folder.result_folder(scored.results["solve-humaneval"])
+    ours, manner = {each.task_id: each for each in results.samples()}, results.result().prompts
+
+    torch.set_num_threads(block.threads or torch.get_num_threads())
+    tokenizer = AutoTokenizer.from_pretrained(recipe.model.load)
+    model = AutoModelForCausalLM.from_pretrained(recipe.model.load, dtype=torch.float32)
+    with gzip.open(humaneval, "rt") as file:
+        problems = [json.loads(line) for line in file]
+    same, chosen = 0, problems[:: len(problems) // count][:count]
+    for problem in chosen:
+        prompt = problem["prompt"].strip() if "without" in manner else problem["prompt"]
+        if "chat" in manner:
+            request = [
+                {"role": "user", "content": f"Complete this function.\n```python\n{problem['prompt'].strip()}\n```"}
+            ]
+            opened = tokenizer.apply_chat_template(request, add_generation_prompt=True, tokenize=False)
+            prompt = f"{opened}```python\n{prompt}"
+        asked = tokenizer(prompt, return_tensors="pt", add_special_tokens="chat" not in manner)
+        ids = model.generate(
+            **asked, do_sample=False, max_new_tokens=block.max_new_tokens, stopping_criteria=[Stops(tokenizer, asked)]
+        )[0, asked["input_ids"].size(1) :].tolist()
+        sample = ours[problem["task_id"]]
+        same += (is_same := sample.prompt == tokenizer.decode(asked["input_ids"][0]) and list(sample.ids) == ids)
+        print(f"{problem['task_id']}: {len(ids)} tokens, {'the same' if is_same else 'DIFFERENT'}", flush=True)
+    print(f"{same} of {len(chosen)} have the same prompt and ids, posed {manner}.")
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(timed(*json.loads(sys.argv[2]))))
-    else:
-        main()
+    run_parts(speed, greedy)

@@ -13,11 +13,15 @@ from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.resources import collect_rarely
 
-pytest.register_assert_rewrite("servers", "support")
+pytest.register_assert_rewrite("benchmarks", "servers", "support")
 import support  # noqa: E402
 from forks import ForkServer  # noqa: E402
-from servers import moto, proxy_before  # noqa: E402
-from support import build_mixture, exact_digest, prefect_server, project  # noqa: E402
+from servers import moto  # noqa: E402
+from support import build_mixture, exact_digest, project  # noqa: E402
+
+from benchmarks.services.orchestration import prefect_server  # noqa: E402
+from benchmarks.services.processes import START_CHECKS  # noqa: E402
+from benchmarks.services.s3 import proxy_before  # noqa: E402
 
 for inherited in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DASK_", "TOKENLOOM_"))]:
     del os.environ[inherited]
@@ -39,6 +43,7 @@ if version("torch").endswith("+cpu"):
 pytest.register_assert_rewrite("llama_server")
 set_prefect_defaults()
 collect_rarely()
+START_CHECKS.append(support.require_server_mark)
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 import torch
-from servers import Server, free_ports
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.services.processes import Server, free_ports
 
 AWKWARD = [
     "def größe(x):\r\n\treturn  x ** 1234567  # isn't I'LL\n\n    \n",

@@ -1,25 +1,20 @@
 """A whole Prefect server, with its scheduler, automations and UI, and what users do to it."""
 
-import os
 import shutil
 import socket
-import sys
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from unittest import mock
 from urllib.parse import urlsplit
-from uuid import UUID, uuid4
+from uuid import UUID
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from servers import Server, postgres
-from support import Api, answered, is_alive, prefect_server, wait_for
+from support import is_alive, wait_for
 
-QUICK = {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_RUNNER_POLL_FREQUENCY": "2"}
-DATABASE = "PREFECT_SERVER_DATABASE_CONNECTION_URL"
-ENDED = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+from benchmarks.services.orchestration import ENDED, Api, prefect_server
+
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 IDLE_BROWSER = ["--disable-gpu", "--disable-software-rasterizer"]  # or an emulated GPU takes a core for the run's graph
 
@@ -30,18 +25,11 @@ class World(Api):
     def ui(self):
         return self.url.removesuffix("/api")
 
-    def call(self, path, body=None, method="POST"):
-        response = answered(method, f"{self.url}/{path}", body)
-        return response.json() if response.content else None
-
     def deployment(self, name):
         return self.call(f"deployments/name/{name}", method="GET")
 
     def start(self, deployment, **parameters):
         return self.call(f"deployments/{self.deployment(deployment)['id']}/create_flow_run", {"parameters": parameters})
-
-    def read(self, run):
-        return self.call(f"flow_runs/{run['id']}", method="GET")
 
     def ended(self, run):
         return poll(lambda: (now := self.read(run))["state_type"] in ENDED and now)
@@ -66,11 +54,7 @@ def poll(condition):
 
 @contextmanager
 def whole_server(home, on_postgres=False):
-    os.environ.setdefault("PREFECT_API_AUTH_STRING", f"tests:{uuid4().hex}")
-    with ExitStack() as held:
-        database = {DATABASE: held.enter_context(postgres(home / "postgres"))} if on_postgres else {}
-        with mock.patch.dict(os.environ, database):
-            api = held.enter_context(prefect_server(home, whole=True))
+    with prefect_server(home, whole=True, on_postgres=on_postgres) as api:
         yield World(api.url)
 
 
@@ -107,13 +91,6 @@ class Link:
             while data := source.recv(2**16):
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
-
-
-def worker(pool, folder):
-    """It has the installed package and the environment, and none of the project's files."""
-    folder.mkdir()
-    words = [sys.executable, "-P", "-m", "prefect", "worker", "start", "--pool", pool, "--install-policy", "never"]
-    return Server(words, cwd=folder, env=os.environ | QUICK)
 
 
 @contextmanager

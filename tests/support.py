@@ -1,27 +1,20 @@
 """Small data, small recipes, and ways to drive the product that several tests share."""
 
-import hashlib
 import json
 import os
 import random
 import subprocess
 import sys
-import time
-from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import datetime
-from fractions import Fraction
 from pathlib import Path
-from unittest import mock
 
-import fsspec
-import httpx
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.recount import exact_digest, read_rows, scheduled, stream_of  # noqa: F401
+from benchmarks.services.processes import wait_for
 from tokenloom import load_recipe
-from tokenloom.flows.runtime.startup import server_process
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.filters import examples_reader
 from tokenloom.tasks.mixture.fitting import adopt_fitted, freeze_classifier, freeze_tokenizer
@@ -34,7 +27,6 @@ from tokenloom.tasks.stages.registry import stage_of
 
 LOOKALIKES = "<|endoftext|><|file_sep|> <|fim_prefix|>x<|fim_suffix|><|fim_middle|><|repo_name|><|im_start|><|im_end|>"
 WORDS = ["the", "loom", "weaves", "a", "token", "of", "größe", "中文", "🙂", "it's", "12345", "\n", "\r\n", "\t", "  "]
-_HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))  # a new one loads every certificate
 
 # conftest.py sets these two. Scripts that use this module keep the defaults.
 fork_server = None
@@ -138,49 +130,6 @@ def build_mixture(recipe, wave=1):
     return folder
 
 
-def read_rows(location):
-    """A mixture's rows, read as any other program would."""
-    fs, path = fsspec.url_to_fs(location, use_listings_cache=False)
-    shards = [pq.read_table(pa.BufferReader(fs.cat_file(shard))) for shard in sorted(fs.glob(f"{path}/shards/*"))]
-    return pa.concat_tables(shards).to_pylist()
-
-
-def scheduled(quotas, seq_len, turn_rows=1):
-    """Each row's source and supervised tokens, by the rule as the manual states it, in fractions."""
-    total, left, rows = sum(quotas.values()), dict(quotas), []
-    credits = dict.fromkeys(quotas, Fraction(0))
-    while any(left.values()):
-        for name in quotas:
-            credits[name] += Fraction(quotas[name], total)
-        chosen = sorted((name for name in quotas if left[name]), key=lambda name: -credits[name])[0]
-        credits[chosen] -= 1
-        taken = min(left[chosen], seq_len * turn_rows)
-        left[chosen] -= taken
-        rows += [(chosen, min(seq_len, taken - start)) for start in range(0, taken, seq_len)]
-    return rows
-
-
-def stream_of(rows, source):
-    """Join a source's rows by offset, requiring that they tile its stream."""
-    stream = []
-    for row in sorted((row for row in rows if row["source"] == source), key=lambda row: row["offset"]):
-        assert row["offset"] == max(0, len(stream) - 1)
-        assert stream[-1:] in ([], row["input_ids"][:1])
-        stream[-1:] = row["input_ids"]
-    return stream
-
-
-def exact_digest(recipe):
-    """Require that the stored rows are exact, and return a digest of them."""
-    mixture, rows = recipe.mixture, read_rows(mixture_folder(recipe).location)
-    found = [(row["source"], len(row["input_ids"]) - 1) for row in rows]
-    quotas = mixture.quotas or mixture.quotas_of(sum(tokens for _, tokens in found))
-    phases = mixture.phase_quotas or [quotas]
-    assert found == [row for each in phases for row in scheduled(each, mixture.seq_len, mixture.turn_rows)]
-    assert {name: len(stream_of(rows, name)) - 1 for name in mixture.sources} == quotas
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-
-
 def snapshot(folder):
     """Every file below the folder with its time of writing, to show that nothing was touched."""
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in Path(folder).rglob("*") if path.is_file()}
@@ -218,16 +167,6 @@ def cli(*arguments, status=0, cwd=None, env=None):
     return output
 
 
-def wait_for(condition, seconds=180, every=0.02):
-    """A costly condition is asked less often, to leave the cores to what it waits for."""
-    deadline = (asked := time.monotonic()) + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(max(every, min(0.5, 4 * (time.monotonic() - asked))))
-        asked = time.monotonic()
-    return found
-
-
 def kill_when(condition, *arguments, signal=9):
     """Start a command, signal it once the condition holds, and require that all of its processes end."""
     process = psutil.Popen(command(*arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -251,49 +190,6 @@ def is_alive(process):
         return False
 
 
-def answered(method, url, body):
-    """A server whose SQLite is busy answers 503, and Prefect's own clients then ask again."""
-    login = tuple(os.environ.get("PREFECT_API_AUTH_STRING", ":").split(":", 1))
-    return wait_for(
-        lambda: (response := _HTTP.request(method, url, json=body, auth=login)).status_code != 503 and response
-    ).raise_for_status()
-
-
-@dataclass
-class Api:
-    url: str
-
-    def _all(self, kind, **filters):
-        found = []
-        while True:
-            asked = {**filters, "offset": len(found), "limit": 200}
-            found += (page := answered("POST", f"{self.url}/{kind}/filter", asked).json())
-            if len(page) < 200:
-                return found
-
-    def flow_runs(self, name):
-        return self._all("flow_runs", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")
-
-    def task_runs(self, flow_run_name):
-        """The task runs of the newest flow run of that name, by their own names."""
-        runs = self._all("task_runs", flow_runs={"id": {"any_": [self.flow_runs(flow_run_name)[-1]["id"]]}})
-        assert len({run["name"] for run in runs}) == len(runs)
-        return {run["name"]: run for run in runs}
-
-
 def overlap(*task_runs):
     starts, ends = ([datetime.fromisoformat(run[key]) for run in task_runs] for key in ("start_time", "end_time"))
     return max(starts) < min(ends)
-
-
-@contextmanager
-def prefect_server(home, whole=False):
-    """Yields the API of a real server. A `whole` one has the scheduler, automations and the UI too."""
-    require_server_mark()
-    with mock.patch.dict(os.environ, PREFECT_HOME=str(home)):
-        os.environ.pop("PREFECT_API_URL", None)
-        server = server_process().__enter__()
-    try:
-        yield Api(server.call("start", 0 if whole else None))
-    finally:
-        server.__exit__()

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import distributed
 import pytest
-from servers import Running, dask_scheduler, dask_worker, seaweed
+from servers import Running, dask_scheduler, dask_worker
 from support import cli, exact_digest, project, wait_for
 
+from benchmarks.services.s3 import seaweed
 from tokenloom.errors import RecipeError
 from tokenloom.flows.runtime import clusters, dask
 from tokenloom.storage.mixtures import mixture_folder

@@ -7,11 +7,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from hub_server import HubServer, fineweb_file
 from prefect.settings import PREFECT_API_URL, PREFECT_HOME, temporary_settings
-from servers import free_ports
 from support import RECIPE, cli, project, write_project
 
+from benchmarks.services.hub import HubServer, fineweb_file
+from benchmarks.services.processes import free_ports
 from tokenloom import RecipeError, load_recipe
 from tokenloom.cli import doctor
 from tokenloom.redaction import redacted

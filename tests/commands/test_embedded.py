@@ -9,7 +9,9 @@ import uuid
 from contextlib import closing
 
 import pytest
-from support import answered, prefect_server, wait_for
+from support import wait_for
+
+from benchmarks.services.orchestration import answered, prefect_server
 
 pytestmark = pytest.mark.server
 

@@ -1,10 +1,10 @@
 """The bundled 30B recipe at a small total, through real workers and the real Hub client, against a local server."""
 
 import pytest
-from hub_server import STACK_NAME, HubServer, config
 from support import build_mixture, cli, exact_digest, repositories, snapshot, texts
 from undo import Reader
 
+from benchmarks.services.hub import STACK_NAME, HubServer, config
 from tokenloom import load_recipe
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.tasks.mixture.fitting import freeze_tokenizer

@@ -6,19 +6,9 @@ import shutil
 from collections import Counter
 
 import pytest
-from support import (
-    answered,
-    build_mixture,
-    cli,
-    exact_digest,
-    kill_when,
-    project,
-    read_rows,
-    snapshot,
-    texts,
-    write_jsonl,
-)
+from support import build_mixture, cli, exact_digest, kill_when, project, read_rows, snapshot, texts, write_jsonl
 
+from benchmarks.services.orchestration import answered
 from tokenloom.storage.local import is_in_memory
 from tokenloom.storage.mixtures import mixture_folder
 

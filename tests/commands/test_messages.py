@@ -11,8 +11,9 @@ import pytest
 from prefect import flow
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from support import answered, build_mixture, cli, project, write_jsonl
+from support import build_mixture, cli, project, write_jsonl
 
+from benchmarks.services.orchestration import answered
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.settings import as_data
 from tokenloom.errors import ChangedError, DataError, NotRun, repair

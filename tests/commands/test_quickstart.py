@@ -15,9 +15,10 @@ import pytest
 import torch
 from llama_server import assert_runs_alike
 from manual import commands, examples
-from support import Api, cli, command, exact_digest, overlap, read_rows, snapshot, wait_for, write_jsonl
+from support import cli, command, exact_digest, overlap, read_rows, snapshot, wait_for, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.services.orchestration import Api
 from tokenloom import load_recipe
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import evaluation_folder

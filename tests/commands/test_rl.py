@@ -12,10 +12,11 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from support import answered, cli, command, is_alive, kill_when, overlap, project, snapshot, wait_for
+from support import cli, command, is_alive, kill_when, overlap, project, snapshot, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+from benchmarks.services.orchestration import answered
 from tokenloom import RecipeError, run
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.runs import run_folder

@@ -9,8 +9,9 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect_world import Link
 from servers import Running
-from support import answered, exact_digest, is_alive, project, wait_for
+from support import exact_digest, is_alive, project, wait_for
 
+from benchmarks.services.orchestration import answered
 from tokenloom.flows.runtime import outages
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import run_folder

@@ -6,9 +6,10 @@ import shutil
 import signal
 
 import pytest
-from support import answered, build_mixture, cli, kill_when, project, snapshot
+from support import build_mixture, cli, kill_when, project, snapshot
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.services.orchestration import answered
 from tokenloom.storage.runs import read_metrics, run_folder
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job

@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
 import pytest
-from hub_server import HubServer
 
+from benchmarks.services.hub import HubServer
 from tokenloom.tasks.common import hub as requests
 
 

@@ -4,11 +4,11 @@ import hashlib
 import socket
 
 import pytest
-from hub_server import FINEWEB_NAME, STACK_NAME, config, fineweb_file
 from huggingface_hub import constants
 from pydantic import ValidationError
 from support import repositories, texts
 
+from benchmarks.services.hub import FINEWEB_NAME, STACK_NAME, config, fineweb_file
 from tokenloom import DatasetFactory
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.errors import DataError, RecipeError, TransientError
@@ -136,7 +136,7 @@ def test_a_rate_limit_is_waited_out_when_listing(hub, waits):
 def test_a_call_that_gets_no_answer_is_given_up_and_made_again(hub, waits, monkeypatch, call):
     monkeypatch.setattr("tokenloom.tasks.common.hub.SILENCE_SECONDS", 0.5)
     monkeypatch.setattr("tokenloom.tasks.data.hub._FIRST_ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr("hub_server.PAGE_ENTRIES", 3)
+    monkeypatch.setattr("benchmarks.services.hub.PAGE_ENTRIES", 3)
     monkeypatch.setenv("HF_TOKEN", "hf_right")
     hub.publish("org/set", {"a.parquet": b"x", "b.parquet": b"x"}, gated_by="hf_right")
     hub.fail("api", "silent", path=call)

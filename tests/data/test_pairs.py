@@ -8,10 +8,10 @@ import shutil
 import fsspec
 import pyarrow as pa
 import pytest
-from hub_server import config, parquet_bytes
 from pictures import encoded, patch
 from support import build_mixture, exact_digest, project, texts, write_jsonl
 
+from benchmarks.services.hub import config, parquet_bytes
 from tokenloom import DatasetFactory, RecipeError
 from tokenloom.errors import ChangedError, DataError
 from tokenloom.tasks.data.conversations import Turn, images_of

@@ -9,11 +9,11 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hub_server import parquet_bytes, stack_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import repositories, texts
 
+from benchmarks.services.hub import parquet_bytes, stack_file
 from tokenloom import DatasetFactory
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.errors import DataError

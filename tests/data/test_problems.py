@@ -2,9 +2,9 @@ import json
 
 import pyarrow as pa
 import pytest
-from hub_server import HubServer, parquet_bytes
 from support import write_jsonl
 
+from benchmarks.services.hub import HubServer, parquet_bytes
 from tokenloom import DatasetFactory
 from tokenloom.errors import DataError
 from tokenloom.tasks.sandbox.suite import Pairs

@@ -15,12 +15,12 @@ import fsspec
 import pyarrow as pa
 import pytest
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
-from hub_server import fineweb_file, parquet_bytes, stack_file
 from hypothesis import given
 from hypothesis import strategies as st
 from s3fs import S3FileSystem
 from support import texts, wait_for
 
+from benchmarks.services.hub import fineweb_file, parquet_bytes, stack_file
 from tokenloom import DatasetFactory
 from tokenloom.cli.doctor import check_model
 from tokenloom.configs.mixture import TrainTokenizerBlock

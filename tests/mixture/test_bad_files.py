@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 import pytest
-from hub_server import HubServer, parquet_bytes
 from support import build_mixture, exact_digest, project, write_jsonl
 from undo import Reader, undo_repository
 
+from benchmarks.services.hub import HubServer, parquet_bytes
 from tokenloom.errors import DataError
 from tokenloom.storage import pieces
 from tokenloom.tasks.data import parquet

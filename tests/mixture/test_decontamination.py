@@ -5,12 +5,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hub_server import HubServer
 from hypothesis import given
 from hypothesis import strategies as st
 from support import build_mixture, cli, exact_digest, project, texts, write_jsonl
 from undo import Reader
 
+from benchmarks.services.hub import HubServer
 from tokenloom import RecipeError
 from tokenloom.errors import TokenloomError
 from tokenloom.tasks.data.decontaminate import (

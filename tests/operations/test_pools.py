@@ -20,11 +20,13 @@ import pytest
 from playwright.sync_api import expect
 from prefect.client.schemas.objects import FlowRun
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from prefect_world import browser_page, log_in, poll, processes_below, processes_of, whole_server, worker
-from servers import Running, proxy_before, seaweed
+from prefect_world import browser_page, log_in, poll, processes_below, processes_of, whole_server
+from servers import Running
 from staged import write_stages
 from support import build_mixture, cli, exact_digest, is_alive, project, texts, write_jsonl
 
+from benchmarks.services.orchestration import worker
+from benchmarks.services.s3 import proxy_before, seaweed
 from tokenloom import load_recipe
 from tokenloom.configs.recipes import BUNDLED
 from tokenloom.configs.settings import as_data, stage_settings

@@ -10,12 +10,14 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, PREFECT_HOME, temporary_settings
-from prefect_world import QUICK, World, browser_page, log_in, poll
-from servers import Running, free_ports
+from prefect_world import World, browser_page, log_in, poll
+from servers import Running
 from support import cli, write_project
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from benchmarks.services.orchestration import QUICK
+from benchmarks.services.processes import free_ports
 from tokenloom.errors import RecipeError
 from tokenloom.flows.runtime.clusters import local_client
 from tokenloom.flows.runtime.dask_worker import pickle_flow_context

@@ -16,11 +16,12 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.events import Event
 from prefect.flow_engine import run_flow
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
-from prefect_world import QUICK, poll, processes_below
+from prefect_world import poll, processes_below
 from servers import Running
 from support import build_mixture, cli, exact_digest, is_alive, project, write_project
 
 import tokenloom
+from benchmarks.services.orchestration import QUICK
 from tokenloom.flows import run
 from tokenloom.flows.mixture import repair as repair_flow
 from tokenloom.flows.runtime import automations

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 from manual import examples
-from servers import Server
 from support import build_mixture, cli, command, exact_digest, project, wait_for, write_project
 
+from benchmarks.services.processes import Server
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.train.slurm import placed_by_slurm
 

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from servers import temporary_credentials
 
+from benchmarks.services.s3 import temporary_credentials
 from tokenloom import DatasetFactory
 from tokenloom.errors import DataError, RecipeError, TokenloomError
 from tokenloom.storage.retry import StoreError

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import pytest
 from botocore.exceptions import EndpointConnectionError, NoCredentialsError
-from servers import endpoint
 from support import project
 
+from benchmarks.services.s3 import endpoint
 from tokenloom.errors import DataError, RecipeError, TransientError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.retry import StoreError, s3_fault

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from servers import free_ports
 from support import is_alive, wait_for
 
+from benchmarks.services.processes import free_ports
 from tokenloom import RecipeError
 from tokenloom.storage.runs import run_folder
 from tokenloom.tasks.common.workers import WorkerFailed

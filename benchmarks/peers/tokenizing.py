@@ -1,4 +1,4 @@
-"""Tokenloom's rivals in mixture.py. Each encodes a `text` column with end-of-text ids, and stores the ids.
+"""The rivals of `mixture speed`. Each encodes a `text` column with end-of-text ids, and stores the ids.
 
 None shuffles, mixes, packs rows or applies fill-in-the-middle. A peer runs in its own Python, so imports are local.
 """

@@ -1,0 +1,1 @@
+"""Servers on loopback ports, which the benchmarks and the tests both run against."""
