@@ -6,11 +6,12 @@ import socket
 import subprocess
 import time
 import unittest
+from collections.abc import Callable
 from contextlib import contextmanager, suppress
 
 import psutil
 
-START_CHECKS = []
+START_CHECKS: list[Callable[[], None]] = []
 """Functions to call before any server starts. The tests add one that requires the mark `server`."""
 
 
