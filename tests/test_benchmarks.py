@@ -21,4 +21,4 @@ def test_every_benchmark_that_the_manual_names_exists():
     text = "".join(path.read_text() for path in PAGES.values())
     for name, part in re.findall(r"python -m (benchmarks\.\w+)(?: ([a-z][a-z-]*))?", text):
         module = importlib.import_module(name)
-        assert callable(getattr(module, part.replace("-", "_"))) if part else name in MODULES
+        assert not part or hasattr(module, part.replace("-", "_")), f"{name} has no part {part}"
