@@ -1,7 +1,9 @@
 """The worker process that holds the model that answers. It is apart from the rest, which must not import torch."""
 
 import math
+import statistics
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 
@@ -45,7 +47,15 @@ class Worker:
         return ENOUGH_SAMPLES[self._model.device.type]
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
-        return self._sampler.sample(requests[self._ranks.share_of(len(requests))], sampling)
+        """A far longer prompt than the others runs apart, since every row of the KV cache is as long as the longest."""
+        own = requests[self._ranks.share_of(len(requests))]
+        usual = statistics.median([len(each.prompt) for each in own] or [0]) + sampling.max_new_tokens
+        is_long = [len(each.prompt) > 2 * usual for each in own]
+        drawn = {
+            kind: iter(self._sampler.sample(list(compress(own, (each == kind for each in is_long))), sampling))
+            for kind in (False, True)
+        }
+        return [next(drawn[kind]) for kind in is_long]
 
     @torch.no_grad()
     def bits(self, passages: Sequence[Passage]) -> float:

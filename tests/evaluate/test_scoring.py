@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -18,13 +19,17 @@ from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.runs import run_folder
+from tokenloom.tasks.common.workers import WorkerInfo
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.problem_sets import read_sets
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES, Vocabulary
 from tokenloom.tasks.evaluate.inputs import held_out_texts
 from tokenloom.tasks.evaluate.prompts import HUMANEVAL_STOPS, PromptBuilder
+from tokenloom.tasks.evaluate.worker import Worker
 from tokenloom.tasks.mixture.tokenizer import SPLIT_PATTERN
-from tokenloom.tasks.model.samples import Sample
+from tokenloom.tasks.model.sampler import DecoderSampler
+from tokenloom.tasks.model.samples import Request, Sample, Sampling
+from tokenloom.tasks.model.sources import read_model_config
 from tokenloom.tasks.stages.resolve import resolve
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -270,3 +275,15 @@ def test_task_ids_and_max_problems_choose_the_problems(tmp_path):
 
     assert names() == list(range(11, 21))
     assert len(few := names(max_problems=3)) == 3 and set(few) < set(names(max_problems=6)) < set(names())
+
+
+def test_a_far_longer_prompt_is_sampled_apart_and_keeps_its_place(pretrained):
+    source = run_folder(project(pretrained), "pretrain")
+    tokenizer, block = PromptBuilder.of(source, EvaluateBlock()).vocabulary.definition, EvaluateBlock(device="cpu")
+    worker = Worker(source, read_model_config(source), tokenizer, block, "evaluate", WorkerInfo())
+    requests = [Request(tuple(range(20, 20 + length)), (length,)) for length in (2, 40, 3)]
+    sampling = Sampling(4, 1.0, ())
+    with mock.patch.object(DecoderSampler, "sample", autospec=True, side_effect=DecoderSampler.sample) as sample:
+        together = [group[0].ids for group in worker.sample(requests, sampling)]
+    assert [call.args[1] for call in sample.call_args_list] == [requests[::2], requests[1:2]]
+    assert together == [worker.sample([each], sampling)[0][0].ids for each in requests]
