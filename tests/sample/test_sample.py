@@ -194,7 +194,7 @@ def test_sampled_data_mixes_with_other_sets_which_are_checked_at_once(home):
     ]
     recipe = student(*mixed, "sample.samples=1")
     assert preflight(recipe, recipe.stages) == ["sample", "sft", "rl"]
-    with pytest.raises(RecipeError, match="Run `tokenloom sample"):
+    with pytest.raises(RecipeError, match="Run the stage `sample`"):
         preflight(recipe, ["sft"])
     draw(recipe, answering("y=1"))
     assert {name: len(list(each)) for name, each in stage_of(recipe, "sft").datasets().items()} == {
