@@ -152,7 +152,7 @@ def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_g
     (line,) = re.findall(r"Try it: +tokenloom (.*)", "\n".join(world.logs(run)))
     cli(*shlex.split(line), "--max-new-tokens=2")
     page.get_by_role("tab", name="Artifacts").click()
-    expect(page.get_by_text(re.compile(r"toy pass@1: \d"))).to_have_count(1)
+    expect(page.get_by_text(re.compile(r"\d% toy pass@1"))).to_have_count(1)
     page.get_by_text("pooled-summary").click()
     expect(page.get_by_role("row").filter(has_text="toy pass@1")).to_be_visible()
 
