@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct learns from MBPP's training problems: a teacher's answers that pass, and then RL.
-# Run a copy of it beside mbpp.jsonl and HumanEvalPlus-OriginFmt.jsonl.gz. Its settings are not tuned.
+# Run copies of mbpp*.yaml beside mbpp.jsonl and HumanEvalPlus-OriginFmt.jsonl.gz, as docs/benchmarks.md says.
 name: mbpp
 model: {load: HuggingFaceTB/SmolLM2-135M-Instruct}
 
@@ -9,14 +9,17 @@ sample:
   samples: 6
   keep: 3
   max_new_tokens: 128
+  ranks: 2
+  threads: 1
 
 sft:
   dataset: {from: sample}
-  epochs: 2
+  epochs: 1
   seq_len: 512
   batch_rows: 4
   warmup: 0.1
   holdout: 0
+  threads: 1
 
 rl:
   dataset: {from: sample}
@@ -24,15 +27,14 @@ rl:
   stop: ["```"]
   max_new_tokens: 128
   temperature: 0.8
-  learning_rate: 1.0e-5
   max_lag: 0
   groups: 16
-  batches: 30
+  batches: 48
   holdout: 0.2
+  eval_every: 16
+  threads: 1
 
-evaluate:
+evaluate:  # Every stage leaves out these problems and their close variants.
   sets:
     mbpp: {files: mbpp.jsonl, task_ids: [11, 510]}
     humaneval_plus: {files: HumanEvalPlus-OriginFmt.jsonl.gz}
-  max_new_tokens: 192
-  infill: false
