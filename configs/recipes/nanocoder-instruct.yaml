@@ -19,7 +19,6 @@ rl:
   groups: 32
   group_size: 14
   max_new_tokens: 512
-  learning_rate: 5.0e-6
   kl: 0.01
   holdout: 0.005
   eval_every: 100
