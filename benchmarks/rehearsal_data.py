@@ -25,7 +25,7 @@ MEMORIZED, REPEATS = 40, 20
 """A model this small solves only what it knows by heart. So SFT repeats a few of RL's problems, to give RL a reward."""
 MARK = "plantedzqx"
 """A word of all that is planted, by which to find it among the trained tokens."""
-_PLANT_EVERY = 3  # the mixture reads only part of a source
+_PLANT_EVERY = 9  # pages, since the mixture reads only part of a source. It may read only one repository.
 
 
 @dataclass(frozen=True)
@@ -132,14 +132,11 @@ def planted(data: Data) -> Data:
     files = {"keys.py": secret, "answer.py": f"# {MARK}\n{solved['prompt']}{solved['canonical_solution']}"}
     return replace(
         data,
-        repositories={
-            name: own if number % _PLANT_EVERY else own | files
-            for number, (name, own) in enumerate(data.repositories.items())
-        },
+        repositories={name: own | files for name, own in data.repositories.items()},
         pages=[
             each
             for number, page in enumerate(data.pages)
-            for each in ([page] if number % _PLANT_EVERY**2 else [page, *texts])
+            for each in ([page] if number % _PLANT_EVERY else [page, *texts])
         ],
         chats=[
             *data.chats,
