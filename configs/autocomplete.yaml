@@ -5,7 +5,7 @@ name: RUN_NAME
 model: {load: HuggingFaceTB/SmolLM2-135M-Instruct}  # With a GPU, take a code model such as Qwen/Qwen2.5-Coder-0.5B.
 
 mixture:
-  total_tokens: all  # Or a count, such as 300K. Two CPU cores train on 250 tokens a second or more.
+  total_tokens: all  # Or a count, such as 300K. One CPU core trains on about 140 tokens a second.
   seq_len: 512
   holdout: 10%  # Of each checkout's files. They are scored, and never trained on.
   sources:
