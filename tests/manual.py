@@ -14,8 +14,8 @@ def examples(language, *names):
     return [(name, block) for name in names or PAGES for _, block in pattern.findall(PAGES[name].read_text())]
 
 
-def commands():
+def commands(but=()):
     """The words after `tokenloom` in each command that is set apart, with the quickstart for RECIPE."""
-    text = "".join(path.read_text() for path in PAGES.values())
+    text = "".join(path.read_text() for name, path in PAGES.items() if name not in but)
     lines = re.findall(r"^ {4}(?:\w+=\S+ )?tokenloom (.*?)(?: > .*)?$", text, re.MULTILINE)
     return [shlex.split(re.sub(r" \[--.*", "", line).replace("RECIPE", "quickstart"), comments=True) for line in lines]

@@ -154,7 +154,8 @@ def test_the_manuals_commands_run(home, api):
     elsewhere = re.compile(r"^(ui|serve|deploy|start)\b|s3://|tcp://|rendezvous|--image")
     # compare/test_sweep.py has the first two, and this file the others.
     tested = re.compile(r"^sweep (?!.*--dry-run)|^compare |^generate |^export .*--gguf")
-    lines = [words for words in commands() if not any(each.search(" ".join(words)) for each in (elsewhere, tested))]
+    quick = commands(but=["benchmarks.md"])  # whose experiments take hours
+    lines = [words for words in quick if not any(each.search(" ".join(words)) for each in (elsewhere, tested))]
     assert len(lines) > 10
     for words in lines:
         assert cli(*words, cwd=home)
