@@ -33,7 +33,7 @@ from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import read_part, read_prepared, run_folder
+from tokenloom.storage.runs import read_part, read_prepared, train_folder
 from tokenloom.tasks.data.decontaminate import CONTAMINATED, HELD_OUT
 from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.stages.registry import stage_of
@@ -187,7 +187,7 @@ def check_store(recipe: Recipe, checker: Path | None) -> None:
         given = [f"--seq-len={recipe.mixture.seq_len}", *(f"--quota={name}={quota}" for name, quota in quotas.items())]
         done = subprocess.run([sys.executable, checker, mixture_folder(recipe).location, *given], check=False)
         require(not done.returncode, f"{checker.name} agrees")
-    counts = read_problem_counts(rl := run_folder(recipe, "rl"))
+    counts = read_problem_counts(rl := train_folder(recipe, "rl"))
     require(counts.failing_references, f"RL left out {counts.failing_references} problems whose reference fails")
     updates = sum(BatchFolder.training(rl, batch).update().loss is not None for batch in range(recipe.rl.batches))
     require(updates, f"{updates} of {recipe.rl.batches} batches of RL changed the weights")
@@ -204,7 +204,7 @@ def check_planted(recipe: Recipe) -> None:
         require(text and MARK not in text, f"{source}: nothing planted is in its {len(text):,} characters")
         require(secrets and problems, f"{source}: it counted {secrets} credentials and {problems} scored problems")
 
-    mixture, sft = mixture_folder(recipe), run_folder(recipe, "sft")
+    mixture, sft = mixture_folder(recipe), train_folder(recipe, "sft")
     decode, rows = read_prompter(sft).vocabulary.decode, read_rows(mixture.location)
     for name, source in mixture.manifest().sources.items():
         problems = sum(count for reason, count in source.skipped.items() if reason.startswith("overlap with"))
@@ -216,7 +216,7 @@ def check_planted(recipe: Recipe) -> None:
     held_out = sum(tally.dropped.get(HELD_OUT, 0) for tally in prepared.sets.values())
     print(f"{'':6} SFT left out {held_out} conversations for RL's held-out problems")
     text = "".join(text for each in preview_of(stage_of(recipe, "rl")).examples for text, _ in each.stretches)
-    counts = read_problem_counts(run_folder(recipe, "rl"))
+    counts = read_problem_counts(train_folder(recipe, "rl"))
     check("rl", text, counts.secrets, counts.contaminated)
 
 

@@ -13,7 +13,7 @@ from transformers import AutoProcessor, LlavaForConditionalGeneration
 
 from benchmarks.harness import TOKENLOOM, run_parts
 from tokenloom import load_recipe
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.conversations import images_of, request_of
 from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
@@ -111,7 +111,7 @@ def accuracy(out: Path, precision: str = "auto", seed: int = 0) -> None:
     """Asks with the right images and with shuffled ones. OUT takes the pictures and the store."""
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    folder = run_folder(load_recipe(train(out, precision, seed)), "vlm_sft")
+    folder = train_folder(load_recipe(train(out, precision, seed)), "vlm_sft")
     prompter, vision_config = read_prompter(folder), read_vision_config(folder)
     model = read_vision_decoder(folder, vision_config)
     sampler, records = DecoderSampler(model), write_set(out, "held-out", ASKED)

@@ -36,7 +36,7 @@ def rl(recipe: Recipe) -> None:
             batches, lag = grpo.block.batches, grpo.block.max_lag
             tasks.measure.submit(grpo, 0).result()
             if trained := grpo.folder.steps_taken():
-                tasks.replay.submit(grpo, trained).result()
+                tasks.catch_up.submit(grpo, trained).result()
             with Monitor(grpo) as monitor:
                 run_batches(grpo, monitor)
                 for version in (*filter(grpo.is_measured, range(batches - lag, batches)), batches):

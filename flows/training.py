@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.flows.runtime.states import Threads
-from tokenloom.storage.runs import read_prepared, run_folder
+from tokenloom.storage.runs import read_prepared, train_folder
 from tokenloom.tasks.stages.latest import check_anything_new
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train import tasks
@@ -42,7 +42,7 @@ def vlm_sft(recipe: Recipe) -> None:
 
 
 def _tune(recipe: Recipe, stage: str) -> None:
-    block, folder = getattr(recipe, stage), run_folder(recipe, stage)
+    block, folder = getattr(recipe, stage), train_folder(recipe, stage)
     with _ranks(recipe, stage) as ranks:
         if not block.leads:
             wait_for_rows(folder)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenloom.storage import records
 from tokenloom.storage.arrays import IDS
-from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Checksum
 
@@ -86,50 +86,54 @@ class Update:
 class BatchFolder:
     """The trajectories and scores of a batch, or of one version on the held-out problems."""
 
-    run: RunFolder
+    parent: TrainFolder
     name: str
 
     @classmethod
-    def training(cls, run: RunFolder, batch: int) -> "BatchFolder":
-        return cls(run, f"batches/batch-{batch:05d}")
+    def training(cls, parent: TrainFolder, batch: int) -> "BatchFolder":
+        return cls(parent, f"batches/batch-{batch:05d}")
 
     @classmethod
-    def held_out(cls, run: RunFolder, version: int) -> "BatchFolder":
-        return cls(run, f"held-out/version-{version:05d}")
+    def held_out(cls, parent: TrainFolder, version: int) -> "BatchFolder":
+        return cls(parent, f"held-out/version-{version:05d}")
 
     @staticmethod
-    def measured_versions(run: RunFolder) -> list[int]:
-        return run.numbers("held-out", r"version-(\d+)/scores\.parquet")
+    def measured_versions(parent: TrainFolder) -> list[int]:
+        return parent.numbers("held-out", r"version-(\d+)/scores\.parquet")
 
     @staticmethod
-    def table_keys(run: RunFolder) -> list[str]:
+    def table_keys(parent: TrainFolder) -> list[str]:
         """Lists the Parquet files of all batches and measurements."""
-        keys = [f"{folder}/{key}" for folder in map(run.key, ("batches", "held-out")) for key in run.store.keys(folder)]
+        keys = [
+            f"{folder}/{key}"
+            for folder in map(parent.key, ("batches", "held-out"))
+            for key in parent.store.keys(folder)
+        ]
         return [key for key in keys if key.endswith(".parquet")]
 
     def _key(self, file: str) -> str:
-        return self.run.key(f"{self.name}/{file}")
+        return self.parent.key(f"{self.name}/{file}")
 
     def has_trajectories(self) -> bool:
-        return self.run.store.exists(self._key("trajectories.parquet"))
+        return self.parent.store.exists(self._key("trajectories.parquet"))
 
     def has_scores(self) -> bool:
-        return self.run.store.exists(self._key("scores.parquet"))
+        return self.parent.store.exists(self._key("scores.parquet"))
 
     def write_trajectories(self, trajectories: Sequence[Trajectory]) -> None:
-        records.write_rows(self.run.store, self._key("trajectories.parquet"), _TRAJECTORIES, trajectories)
+        records.write_rows(self.parent.store, self._key("trajectories.parquet"), _TRAJECTORIES, trajectories)
 
     def discard_trajectories(self) -> None:
-        self.run.store.delete(self._key("trajectories.parquet"))
+        self.parent.store.delete(self._key("trajectories.parquet"))
 
     def trajectories(self) -> list[Trajectory]:
-        return records.read_rows(self.run.store, self._key("trajectories.parquet"), Trajectory)
+        return records.read_rows(self.parent.store, self._key("trajectories.parquet"), Trajectory)
 
     def write_scores(self, scores: Sequence[TrajectoryScore]) -> None:
-        records.write_rows(self.run.store, self._key("scores.parquet"), _SCORES, scores)
+        records.write_rows(self.parent.store, self._key("scores.parquet"), _SCORES, scores)
 
     def scores(self) -> list[TrajectoryScore]:
-        return records.read_rows(self.run.store, self._key("scores.parquet"), TrajectoryScore)
+        return records.read_rows(self.parent.store, self._key("scores.parquet"), TrajectoryScore)
 
     def scored_groups(self) -> dict[int, list[Trajectory]]:
         rewards = {(score.group_id, score.sample): score.reward for score in self.scores()}
@@ -140,16 +144,16 @@ class BatchFolder:
 
     def write_update(self, refusals: dict[int, str | None], update: Update) -> None:
         table = pa.table([list(refusals), list(refusals.values())], schema=_ADMISSION)
-        records.write_table(self.run.store, self._key("admission.parquet"), table)
-        records.write_record(self.run.store, self._key("update.json"), update)
+        records.write_table(self.parent.store, self._key("admission.parquet"), table)
+        records.write_record(self.parent.store, self._key("update.json"), update)
 
     def refusals(self) -> dict[int, str | None]:
         """Returns each group's refusal, or None if it was admitted."""
-        rows = records.read_table(self.run.store, self._key("admission.parquet")).to_pylist()
+        rows = records.read_table(self.parent.store, self._key("admission.parquet")).to_pylist()
         return {row["group_id"]: row["refusal"] for row in rows}
 
     def update(self) -> Update | None:
-        return records.read_record(self.run.store, self._key("update.json"), Update)
+        return records.read_record(self.parent.store, self._key("update.json"), Update)
 
 
 @dataclass(frozen=True)
@@ -208,17 +212,17 @@ class Screening:
     """The allowances of the problems whose reference solution needs more than the least limits, by digest."""
 
 
-def store_screening(run: StageFolder, screening: Screening) -> Screening:
-    return records.create_record(run.store, run.key("screening.json"), screening)
+def store_screening(folder: StageFolder, screening: Screening) -> Screening:
+    return records.create_record(folder.store, folder.key("screening.json"), screening)
 
 
-def read_screening(run: StageFolder) -> Screening | None:
-    return records.read_record(run.store, run.key("screening.json"), Screening)
+def read_screening(folder: StageFolder) -> Screening | None:
+    return records.read_record(folder.store, folder.key("screening.json"), Screening)
 
 
-def write_problem_counts(run: StageFolder, counts: ProblemCounts) -> None:
-    records.write_record(run.store, run.key("problems.json"), counts)
+def write_problem_counts(folder: StageFolder, counts: ProblemCounts) -> None:
+    records.write_record(folder.store, folder.key("problems.json"), counts)
 
 
-def read_problem_counts(run: StageFolder) -> ProblemCounts | None:
-    return records.read_record(run.store, run.key("problems.json"), ProblemCounts)
+def read_problem_counts(folder: StageFolder) -> ProblemCounts | None:
+    return records.read_record(folder.store, folder.key("problems.json"), ProblemCounts)

@@ -78,11 +78,11 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class RunFolder(StageFolder):
+class TrainFolder(StageFolder):
     marker_name = "model/tokenloom.json"
 
     @classmethod
-    def at(cls, store: Store, run: str, stage: str) -> "RunFolder":
+    def at(cls, store: Store, run: str, stage: str) -> "TrainFolder":
         return cls(store, f"runs/{run}/{stage}")
 
     @property
@@ -113,7 +113,7 @@ class RunFolder(StageFolder):
         return {name: self.store.read_checked(self.key(f"model/{name}"), files[name]) for name in names}
 
     def write_model(
-        self, state: TrainState, files: Files, card: Callable[["RunFolder", Snapshot], str] | None = None
+        self, state: TrainState, files: Files, card: Callable[["TrainFolder", Snapshot], str] | None = None
     ) -> None:
         model = self._write_files(self.marker, state, files)
         if card:
@@ -196,14 +196,14 @@ class RunFolder(StageFolder):
         return Snapshot(state, checksums)
 
 
-def run_folder(recipe: "Recipe", stage: str) -> RunFolder:
-    return RunFolder.at(Store(recipe.store), recipe.name, stage)
+def train_folder(recipe: "Recipe", stage: str) -> TrainFolder:
+    return TrainFolder.at(Store(recipe.store), recipe.name, stage)
 
 
-def built_on(store: Store, folders: Collection[str]) -> Iterator[RunFolder]:
+def built_on(store: Store, folders: Collection[str]) -> Iterator[TrainFolder]:
     """Yields every started stage that has one of these folders, or a checkpoint in one, among its inputs."""
     for run in store.folders("runs"):
-        for folder in (RunFolder.at(store, run, stage) for stage in store.folders(f"runs/{run}")):
+        for folder in (TrainFolder.at(store, run, stage) for stage in store.folders(f"runs/{run}")):
             inputs = binding.inputs.values() if (binding := folder.binding()) else ()
             if any(each.location.partition("/checkpoints/")[0] in folders for each in inputs):
                 yield folder
@@ -213,29 +213,29 @@ def built_on(store: Store, folders: Collection[str]) -> Iterator[RunFolder]:
 class Checkpoint:
     """A supervised stage's checkpoint, read as the Hugging Face model folder that it also is."""
 
-    run: RunFolder
+    parent: TrainFolder
     step: int
 
     @property
     def folder(self) -> str:
-        return self.run.checkpoint_key(self.step).rpartition("/")[0]
+        return self.parent.checkpoint_key(self.step).rpartition("/")[0]
 
     @property
     def location(self) -> str:
-        return self.run.store.location(self.folder)
+        return self.parent.store.location(self.folder)
 
     def model(self) -> Snapshot | None:
-        return read_record(self.run.store, self.run.checkpoint_key(self.step), Snapshot)
+        return read_record(self.parent.store, self.parent.checkpoint_key(self.step), Snapshot)
 
     def pin(self, branch: str) -> None:
         """Keeps the checkpoint for the named run, which starts from it."""
-        self.run.store.write(self.run.key(f"branches/step-{self.step:08d}/{branch}"), branch.encode())
+        self.parent.store.write(self.parent.key(f"branches/step-{self.step:08d}/{branch}"), branch.encode())
 
     def model_files(self) -> list[str]:
-        return list(self.run.checkpoint(self.step).files)
+        return list(self.parent.checkpoint(self.step).files)
 
     def read_model(self, *names: str) -> dict[str, bytes]:
-        return {name: self.run.read_checkpoint(self.step, name) for name in names}
+        return {name: self.parent.read_checkpoint(self.step, name) for name in names}
 
 
 @dataclass(frozen=True)
@@ -251,12 +251,12 @@ class _MetricsFile:
     steps: tuple[Metrics, ...]
 
 
-def write_metrics(folder: RunFolder, steps: Sequence[Metrics]) -> None:
+def write_metrics(folder: TrainFolder, steps: Sequence[Metrics]) -> None:
     """Stores consecutive steps, in place of any that began with the same one."""
     write_record(folder.store, _metrics_key(folder, steps[0].step), _MetricsFile(tuple(steps)))
 
 
-def read_metrics(folder: RunFolder) -> list[Metrics]:
+def read_metrics(folder: TrainFolder) -> list[Metrics]:
     steps: list[Metrics] = []
     for first in folder.numbers("metrics", r"from-(\d+)\.json"):
         with suppress(DamagedError):  # a gap in the curves is no reason to stop training
@@ -265,14 +265,14 @@ def read_metrics(folder: RunFolder) -> list[Metrics]:
     return steps
 
 
-def drop_metrics_after(folder: RunFolder, checkpoint: int) -> None:
+def drop_metrics_after(folder: TrainFolder, checkpoint: int) -> None:
     """Deletes the metrics of the steps that will be trained again."""
     for first in folder.numbers("metrics", r"from-(\d+)\.json"):
         if first > checkpoint or not checkpoint:
             folder.store.delete(_metrics_key(folder, first))
 
 
-def _metrics_key(folder: RunFolder, first: int) -> str:
+def _metrics_key(folder: TrainFolder, first: int) -> str:
     return folder.key(f"metrics/from-{first:08d}.json")
 
 
@@ -366,15 +366,15 @@ class Prepared:
         return sum(part.tokens for part in self.training) / (self.rows * self.seq_len)
 
 
-def read_prepared(folder: RunFolder) -> Prepared | None:
+def read_prepared(folder: TrainFolder) -> Prepared | None:
     return read_record(folder.store, folder.key("examples/packed.json"), Prepared)
 
 
-def write_prepared(folder: RunFolder, prepared: Prepared) -> None:
+def write_prepared(folder: TrainFolder, prepared: Prepared) -> None:
     write_record(folder.store, folder.key("examples/packed.json"), prepared)
 
 
-def write_part(folder: RunFolder, name: str, rows: PackedRows) -> PackedPart:
+def write_part(folder: TrainFolder, name: str, rows: PackedRows) -> PackedPart:
     columns = {"input_ids": rows.ids.to_arrow()}
     for column, marks in (("supervised", rows.supervised), ("opens", rows.opens)):
         flags = to_arrow(marks.view(np.uint8)).cast(pa.bool_())
@@ -385,7 +385,7 @@ def write_part(folder: RunFolder, name: str, rows: PackedRows) -> PackedPart:
     return PackedPart(name, len(rows.ids), len(rows.ids.values) - len(rows.ids), checksum)
 
 
-def read_part(folder: RunFolder, part: PackedPart) -> PackedRows:
+def read_part(folder: TrainFolder, part: PackedPart) -> PackedRows:
     with damage_remedy("Delete its folder and run again to pack the rows anew."):
         table = read_table(folder.store, folder.key(f"examples/{part.name}.parquet"), part.stamp)
     supervised, opens = (

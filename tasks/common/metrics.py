@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.storage.runs import Metrics, RunFolder
+from tokenloom.storage.runs import Metrics, TrainFolder
 from tokenloom.tasks.common.progress import console
 from tokenloom.tasks.common.tasks import Artifacts
 
@@ -44,7 +44,7 @@ class MetricsLogger(ExitStack):
 
     def __init__(
         self,
-        folder: RunFolder,
+        folder: TrainFolder,
         earlier: Iterable[Metrics],
         report: Callable[[Sequence[Metrics]], Report | None],
         report_name: str,

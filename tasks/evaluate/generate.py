@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.errors import RecipeError
-from tokenloom.storage.runs import RunFolder, run_folder
+from tokenloom.storage.runs import TrainFolder, train_folder
 from tokenloom.tasks.common.rng import sample_seed
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.conversations import images_of, request_of
@@ -43,7 +43,7 @@ def generate_text(
     if images and suffix is not None:
         raise RecipeError("--suffix fills in code, and takes no --image. Leave one of them out.")
     text = text.encode(errors="replace").decode()
-    folder, device = run_folder(recipe, stage), choose_device("auto")
+    folder, device = train_folder(recipe, stage), choose_device("auto")
     prompter = read_prompter(folder)
     if stage in VISION_STAGES:
         model, prompt, image_embeddings = _with_images(folder, prompter, text, images, device)
@@ -68,7 +68,7 @@ def generate_text(
 
 @torch.no_grad()
 def _with_images(
-    folder: RunFolder, prompter: Prompter, text: str, images: Sequence[str], device: torch.device
+    folder: TrainFolder, prompter: Prompter, text: str, images: Sequence[str], device: torch.device
 ) -> tuple[Decoder, tuple[int, ...], Tensor | None]:
     """Returns the vision model, the prompt's ids, and the embeddings of its images."""
     require_vision()

@@ -17,7 +17,7 @@ from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.evaluations import GRADER, evaluation_folder
 from tokenloom.storage.mixtures import MixtureFolder, mixture_folder
 from tokenloom.storage.records import fingerprint
-from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.storage.stages import Input
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.rng import permutation
@@ -27,7 +27,7 @@ from tokenloom.tasks.data.tokenizer import Vocabulary, texts_of
 from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.sandbox.suite import Pairs, Suite
 
-Source = RunFolder | Pretrained
+Source = TrainFolder | Pretrained
 _LEAST_CHARS = 4000
 _SET_KEYS = (
     *("hub", "config", "path", "revision", "split", "backend", "columns", "skip_bad_records", "task_ids"),
@@ -58,7 +58,7 @@ def source_of(recipe: Recipe, model: str) -> Source:
     if not re.fullmatch(MODEL_NAME, model):
         return Pretrained(model)
     run, _, stage = model.rpartition("/")
-    return RunFolder.at(Store(recipe.store), run or recipe.name, stage)
+    return TrainFolder.at(Store(recipe.store), run or recipe.name, stage)
 
 
 def digest_of(source: Source) -> str:
@@ -91,7 +91,7 @@ def _inputs(recipe: Recipe, grader: int) -> Iterator[tuple[str, str, Callable[[]
     """Yields each input's key, location and digest. What is on the Hub goes by its name, and needs no network."""
     for model in recipe.scored_models:
         source = source_of(recipe, model)
-        if isinstance(source, RunFolder):
+        if isinstance(source, TrainFolder):
             yield f"models.{model}", source.folder, partial(digest_of, source)
         else:
             is_local = os.path.isabs(source.location)

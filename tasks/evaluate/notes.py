@@ -12,7 +12,7 @@ from tokenloom.errors import DamagedError
 from tokenloom.storage.evaluations import Overlap, Result, evaluation_folder
 from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.records import fingerprint
-from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.decontaminate import Match, ProblemIndex, stored_problems
@@ -73,7 +73,7 @@ class Caveats:
     def of(self, source: Source) -> list[str]:
         if not self._sets:
             return []
-        if not isinstance(source, RunFolder):
+        if not isinstance(source, TrainFolder):
             return [_UNKNOWN_START]
         stages = lineage(source, source.finished_model())
         mixtures = mixtures_of(stages)

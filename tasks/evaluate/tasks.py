@@ -16,7 +16,7 @@ from tokenloom.errors import DamagedError
 from tokenloom.storage.evaluations import GRADER, Evaluation, GradedSample, ModelScores, Score, evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.records import fingerprint, write_record
-from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.tasks.common.tasks import Artifacts, stage_task
 from tokenloom.tasks.data.problem_sets import read_sets
 from tokenloom.tasks.evaluate.infilling import BLOCK_LINES, InfillHeldOut, draw_gaps
@@ -88,7 +88,7 @@ class Evaluator(ExitStack):
         evaluation, store = self.evaluation(), self.folder.store
         store.write(self.folder.report_key, report_page(self.run, evaluation).encode())
         for name, model in self.models.items():
-            if "/" not in name and isinstance(model.source, RunFolder):
+            if "/" not in name and isinstance(model.source, TrainFolder):
                 model.source.write_card(model_card(model.source, model.source.finished_model(), evaluation))
         write_record(store, self.folder.marker, evaluation)
         return evaluation
@@ -145,7 +145,7 @@ class Evaluator(ExitStack):
         found: list[Score] = []
         notes: list[str] = []
         warnings: list[str] = []
-        if not isinstance(scored.source, RunFolder):
+        if not isinstance(scored.source, TrainFolder):
             notes.append(f"It is {scored.source.location}.")
         elif scored.source.stage in VISION_STAGES:
             notes.append("Its decoder is scored alone, on text.")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from tokenloom.errors import DamagedError
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder
 from tokenloom.storage.mixtures import Manifest
-from tokenloom.storage.runs import RunFolder, Snapshot
+from tokenloom.storage.runs import Snapshot, TrainFolder
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.common.text import escaped, share_rows, table
 from tokenloom.tasks.train.lineage import Ancestor, decontaminated_against, lineage, mixtures_of, samples_of
@@ -17,7 +17,7 @@ from tokenloom.tasks.train.lineage import Ancestor, decontaminated_against, line
 _LICENCES_SHOWN = 8
 
 
-def model_card(folder: RunFolder, model: Snapshot, evaluation: Evaluation | None = None) -> str:
+def model_card(folder: TrainFolder, model: Snapshot, evaluation: Evaluation | None = None) -> str:
     """Returns a model's README.md. Without an `evaluation`, the stored one is used if it is of these very weights."""
     stages = lineage(folder, model)
     mixtures = mixtures_of(stages)
@@ -45,7 +45,7 @@ def model_card(folder: RunFolder, model: Snapshot, evaluation: Evaluation | None
     return "\n\n".join(parts) + "\n"
 
 
-def _metadata(folder: RunFolder, stages: Sequence[Ancestor], bindings: Sequence[Binding]) -> str:
+def _metadata(folder: TrainFolder, stages: Sequence[Ancestor], bindings: Sequence[Binding]) -> str:
     """Returns the front matter, which the Hub reads. JSON's values are YAML's too."""
     hubs = [value for binding in bindings for key, value in binding.settings.items() if key.endswith(".hub")]
     loaded = stages[0].binding.inputs.get("model.load") if stages else None

@@ -13,7 +13,7 @@ from typing import Self
 from tokenloom.configs.quotas import total_quotas
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import RecipeError, TokenloomError
-from tokenloom.storage.runs import read_prepared, run_folder
+from tokenloom.storage.runs import read_prepared, train_folder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import columns, counted, paragraph, printable, size_text
 from tokenloom.tasks.mixture.manifest import phase_table
@@ -152,7 +152,7 @@ def planned_steps(recipe: Recipe, stage: str) -> int | None:
     if stage == "pretrain" and recipe.mixture:
         rows = mixture_rows(recipe)
         return rows and planned_block(recipe, stage).steps(rows, recipe.mixture.seq_len)
-    if stage in recipe.restarting or not (prepared := read_prepared(run_folder(recipe, stage))):
+    if stage in recipe.restarting or not (prepared := read_prepared(train_folder(recipe, stage))):
         return block.max_steps
     steps = block.epochs * math.ceil(prepared.rows / block.batch_rows)
     return min(steps, block.max_steps or steps)

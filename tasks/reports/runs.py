@@ -18,7 +18,7 @@ from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, ModelScores, Score
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
-from tokenloom.storage.runs import Measurement, RunFolder, Snapshot, read_metrics
+from tokenloom.storage.runs import Measurement, Snapshot, TrainFolder, read_metrics
 from tokenloom.storage.stages import Binding, Input, StageFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import counted
@@ -64,7 +64,7 @@ class RunName:
 class StoredStage:
     """A training stage that has begun. It has a `model` once it is finished."""
 
-    folder: RunFolder
+    folder: TrainFolder
     binding: Binding
     model: Snapshot | None
 
@@ -158,7 +158,7 @@ class StoredRun:
     def _find_stages(self, store: Store) -> None:
         found = {}
         for name in MODEL_STAGES:
-            if binding := (folder := RunFolder.at(store, self.name, name)).binding():
+            if binding := (folder := TrainFolder.at(store, self.name, name)).binding():
                 found[name] = StoredStage(folder, binding, folder.model())
         inputs = self.evaluation.inputs if self.evaluation else {}
         scored = [each for key, each in inputs.items() if key.startswith("models.") and "/" in key]
@@ -166,7 +166,7 @@ class StoredRun:
         for name in reversed(MODEL_STAGES):
             links = [stage.binding.inputs.get(f"{later}.from") for later, stage in found.items()]
             for link in filter(None, [*links, *(scored if times[name] == 1 else ())]):
-                folder = RunFolder(store, link.location)
+                folder = TrainFolder(store, link.location)
                 if name not in found and folder.stage == name:
                     binding, model = folder.binding(), folder.model()
                     if binding and model and model.digest == link.digest:

@@ -12,7 +12,7 @@ from statistics import fmean, variance
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.storage.batches import BatchFolder, Update, read_problem_counts
 from tokenloom.storage.evaluations import Change, Score
-from tokenloom.storage.runs import RunFolder, Tally, TrainState, read_prepared, recipe_key
+from tokenloom.storage.runs import Tally, TrainFolder, TrainState, read_prepared, recipe_key
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import Columns, columns, counted, escaped, fenced, paragraph, printable, table
 from tokenloom.tasks.data.chat import REMEDY
@@ -201,7 +201,7 @@ def _rl(stage: RlStage, state: TrainState, held_out: Sequence[Sequence[str]]) ->
     yield f"  Samples: in Prefect's UI, among the artifacts of the flow run {stage.owner}-rl"
 
 
-def _held_out_change(run: RunFolder, last_version: int) -> Change | None:
+def _held_out_change(run: TrainFolder, last_version: int) -> Change | None:
     folders = [BatchFolder.held_out(run, version) for version in (0, last_version)]
     if not all(each.has_scores() for each in folders):
         return None

@@ -160,9 +160,9 @@ class Grpo(Rollouts):
     def batch(self, batch: int) -> BatchFolder:
         return BatchFolder.training(self.folder, batch)
 
-    def replay(self, version: int) -> None:
+    def catch_up(self, version: int) -> None:
         """Brings the trainer up to the last stored update, which also gives the sampler the versions before it."""
-        self._trainer.call("replay", version)
+        self._trainer.call("catch_up", version)
 
     def rollout(self, batch: int) -> BatchProblems:
         """Samples a batch from exactly version `batch - max_lag`, not the newest, so that timing changes nothing."""

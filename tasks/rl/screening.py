@@ -14,7 +14,7 @@ from tokenloom.errors import DataError, damage_remedy, error_context
 from tokenloom.storage.batches import Allowance, LeftOut, Screening, read_screening, store_screening
 from tokenloom.storage.mixtures import Unit
 from tokenloom.storage.records import fingerprint
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.storage.samples import sample_folder
 from tokenloom.storage.stages import StageFolder
 from tokenloom.tasks.data.dataset import Dataset
@@ -42,7 +42,7 @@ def keyed(dataset: Dataset[Problem], name: str) -> Iterator[tuple[str, Unit, int
 
 
 def _folder_of(recipe: Recipe, stage: str) -> StageFolder:
-    return sample_folder(recipe) if stage == "sample" else run_folder(recipe, stage)
+    return sample_folder(recipe) if stage == "sample" else train_folder(recipe, stage)
 
 
 def needs_screening(recipe: Recipe, stage: str = "rl") -> bool:

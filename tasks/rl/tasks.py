@@ -21,9 +21,9 @@ def screen(recipe: Recipe, stage: str = "rl") -> None:
     get_run_logger().info("Ran %s.", counted(screening.checked, "reference solutions"))
 
 
-@stage_task("replay")
-def replay(grpo: Grpo, version: int) -> None:
-    grpo.replay(version)
+@stage_task("catch-up")
+def catch_up(grpo: Grpo, version: int) -> None:
+    grpo.catch_up(version)
 
 
 @stage_task("rollout-{batch}")

@@ -2,7 +2,7 @@
 
 Both live for the whole run, but hold nothing that the store cannot give back, so either can be killed and started
 again. The trainer hands each version to the sampler in memory, and now and then stores a checkpoint in the background.
-A new trainer starts from a checkpoint, and replays the updates since then from the stored trajectories and scores.
+A new trainer starts from a checkpoint, and repeats the updates since then from the stored trajectories and scores.
 """
 
 import logging
@@ -95,25 +95,25 @@ class TrainerRank:
 
     def train(self, batch: int) -> None:
         """Updates on a batch's admitted groups and hands over version `batch + 1`, unless an earlier try has."""
-        self.replay(batch)
+        self.catch_up(batch)
         if self._state.step == batch:
             if self._state.batches_without_advantage >= self._job.patience:
                 raise TokenloomError(self._out_of_patience(), restart("rl"))
             self._update()
 
-    def replay(self, version: int) -> None:
+    def catch_up(self, version: int) -> None:
         """Brings the weights up to a version, by batches that have been trained on before."""
         if self._state.step < version:
-            log.info("Replaying the updates from version %d to version %d.", self._state.step, version)
+            log.info("Repeating the updates from version %d to version %d.", self._state.step, version)
         while self._state.step < version:
-            if self._state.step + 1 in self._resumable:  # on a GPU, a replay may have rounded otherwise
+            if self._state.step + 1 in self._resumable:  # on a GPU, a repeated update may have rounded otherwise
                 self._load(self._state.step + 1)
             else:
                 self._update()
 
     def export(self, version: int, held_out: Sequence[Measurement]) -> None:
         """Stores the model, and a checkpoint from which more batches can go on."""
-        self.replay(version)
+        self.catch_up(version)
         if self._leads:
             self._checkpoint()
             self.writer.wait()
@@ -173,7 +173,7 @@ class TrainerRank:
             self.writer.submit(self._write_checkpoint, self._state, copy)
 
     def _write_checkpoint(self, state: TrainState, copy: HostCopy) -> None:
-        """Also keeps the newest checkpoint from which every version that the sampler may need can be replayed."""
+        """Also keeps the newest checkpoint from which every version that the sampler may need can be made again."""
         later = {
             step for step in (*self._folder.checkpoint_steps(), state.step) if step > state.step - self._job.max_lag
         }
@@ -199,7 +199,7 @@ class TrainerRank:
             learner.model.load_state_dict(parse_weights(self._folder.read_checkpoint(version, WEIGHTS)))
             load_state(self._job.setup, version, learner.optimizers, learner.ranks.device)
         except DamagedError as error:
-            remedy = f"Delete {checkpoint.location} and run again, to replay its updates from the stored batches."
+            remedy = f"Delete {checkpoint.location} and run again, to repeat its updates from the stored batches."
             raise DamagedError(f"{error} {remedy}") from None
         if self._leads:
             self._hand_over()

@@ -8,7 +8,7 @@ from tokenloom.configs.blocks import LATEST
 from tokenloom.configs.schema import Recipe, dated
 from tokenloom.errors import NothingNew, RecipeError
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import RunFolder, run_folder
+from tokenloom.storage.runs import TrainFolder, train_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Store
 from tokenloom.tasks.stages.registry import stage_of
@@ -22,7 +22,7 @@ def with_latest(recipe: Recipe) -> Recipe:
         block = getattr(recipe, stage)
         if LATEST not in (block.start or ""):
             continue
-        if binding := run_folder(recipe, stage).binding():  # so a run that finishes in the meantime changes nothing
+        if binding := train_folder(recipe, stage).binding():  # so a run that finishes in the meantime changes nothing
             start = bound.location.removeprefix("runs/") if (bound := binding.inputs.get(f"{stage}.from")) else None
         else:
             start = _latest(recipe, stage)
@@ -56,7 +56,7 @@ def _last_finished(store: Store, names: str, stage: str, own: str) -> str | None
     matches = re.compile(_DATE.pattern.join(map(re.escape, names.split(LATEST)))).fullmatch
     dates = {run: re.sub(r"\D", "", found[1]) for run in [*store.folders("runs"), own] if (found := matches(run))}
     earlier = sorted((run for run in dates if own not in dates or dates[run] < dates[own]), key=dates.__getitem__)
-    return next((run for run in reversed(earlier) if RunFolder.at(store, run, stage).model()), None)
+    return next((run for run in reversed(earlier) if TrainFolder.at(store, run, stage).model()), None)
 
 
 def _undated(name: str) -> str:
@@ -72,10 +72,10 @@ def follows_latest(recipe: Recipe, stage: str) -> bool:
 def check_anything_new(recipe: Recipe, stage: str) -> None:
     """Raises `NothingNew` if the stage would only repeat, on the same data, the earlier night that it starts from."""
     start = recipe.start_of(stage)
-    if not (start and follows_latest(recipe, stage)) or run_folder(recipe, stage).binding():
+    if not (start and follows_latest(recipe, stage)) or train_folder(recipe, stage).binding():
         return
 
-    earlier, own = RunFolder.at(Store(recipe.store), *start).binding(), stage_of(recipe, stage).binding()
+    earlier, own = TrainFolder.at(Store(recipe.store), *start).binding(), stage_of(recipe, stage).binding()
     manifest = mixture_folder(recipe).manifest() if stage == "pretrain" else None
     if own.earlier_rows >= manifest.rows if manifest else earlier and _work(stage, earlier) == _work(stage, own):
         raise NothingNew(f"{'/'.join(start)} was trained on this very data, so {recipe.name} trains nothing.")
@@ -87,7 +87,7 @@ def check_nothing_later_is_new(recipe: Recipe, stage: str) -> None:
     store, start = Store(recipe.store), recipe.start_of("pretrain" if stage == "mixture" else stage)
     for name in (each for each in later if each in recipe.model_stages):
         last = _last_finished(store, _undated(recipe.name), name, recipe.name)
-        earlier = RunFolder.at(store, last, name).binding() if last else None
+        earlier = TrainFolder.at(store, last, name).binding() if last else None
         if start and not (earlier and _work(name, earlier) == _work(name, stage_of(recipe, name).binding())):
             skipped = ", ".join(f"`{each}: null`" for each in recipe.stages if each not in later)
             raise RecipeError(

@@ -24,7 +24,7 @@ from tokenloom.storage.locks import LockedError, lock
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, mixture_folder
 from tokenloom.storage.records import fingerprint, write_record
 from tokenloom.storage.retry import StoreError
-from tokenloom.storage.runs import Checkpoint, RunFolder
+from tokenloom.storage.runs import Checkpoint, TrainFolder
 from tokenloom.storage.stages import FAILURE, Binding, Input
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.progress import console
@@ -180,7 +180,7 @@ class MixtureStage(Stage):
         if not self.is_restarting and self.folder.file_lists() is not None:
             return  # its inputs are frozen, and were checked before that
         start = start_of(self.recipe, "pretrain") if self.recipe.pretrain and "pretrain" not in pending else None
-        if isinstance(start, RunFolder | Checkpoint) and not start.model():
+        if isinstance(start, TrainFolder | Checkpoint) and not start.model():
             raise RecipeError(
                 f"The mixture leaves out what the model of pretrain.from has read, and {start.location} has no model "
                 "yet. Wait for it, or correct `pretrain.from`."

@@ -47,13 +47,13 @@ class PretrainStage(TrainingStage):
         if not isinstance(start, Checkpoint):
             return
         if not (start.model() or (not self.is_restarting and self.folder.newest_step())):
-            steps = ", ".join(map(str, start.run.checkpoint_steps())) or "none"
+            steps = ", ".join(map(str, start.parent.checkpoint_steps())) or "none"
             raise RecipeError(
-                f"pretrain.from_step is {start.step}, but the checkpoints of {start.run.location} are: {steps}. Name "
-                "one of those. A run keeps more of them with `keep_every`."
+                f"pretrain.from_step is {start.step}, but the checkpoints of {start.parent.location} are: {steps}. "
+                "Name one of those. A run keeps more of them with `keep_every`."
             )
-        binding = start.run.binding()
-        theirs = binding and binding.settings.get(f"{start.run.stage}.optimizer")
+        binding = start.parent.binding()
+        theirs = binding and binding.settings.get(f"{start.parent.stage}.optimizer")
         if theirs and theirs != (self.block.optimizer or theirs):
             raise RecipeError(
                 f"{start.location} holds the state of {theirs}. Set pretrain.optimizer to that, to branch."

@@ -25,7 +25,7 @@ from tokenloom.configs.schema import STAGES, Recipe, dated
 from tokenloom.configs.settings import stage_settings
 from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.records import fingerprint
-from tokenloom.storage.runs import RunFolder
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.checks import preflight
@@ -180,7 +180,7 @@ def _with_own_mixture(variant: Variant, unswept: Recipe | None) -> Variant:
     name, digest, store = recipe.mixture_name, _mixture_digest(recipe), Store(recipe.store)
     if not (unswept and unswept.mixture and _mixture_digest(unswept) == digest):
         with store.explain_errors("read"):
-            binding = RunFolder.at(store, variant.owners["mixture"], "pretrain").binding()
+            binding = TrainFolder.at(store, variant.owners["mixture"], "pretrain").binding()
         stored = binding.inputs["mixture"].location.removeprefix("mixtures/") if binding else None
         name = stored or _slug(f"{name}-{digest[:8]}", _NAME_CHARS)
     return replace(variant, recipe=recipe.model_copy(update={"mixture": mixture.model_copy(update={"name": name})}))

@@ -16,7 +16,7 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import DataError, RecipeError, error_context
 from tokenloom.storage.records import create_record
-from tokenloom.storage.runs import Checkpoint, RunFolder, run_folder
+from tokenloom.storage.runs import Checkpoint, TrainFolder, train_folder
 from tokenloom.storage.samples import sample_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.common.text import counted
@@ -105,8 +105,8 @@ class TrainingStage(DatasetStage):
     """A stage that ends in a model."""
 
     @property
-    def folder(self) -> RunFolder:
-        return run_folder(self.recipe, self.name)
+    def folder(self) -> TrainFolder:
+        return train_folder(self.recipe, self.name)
 
     @property
     def model(self) -> StageModel:

@@ -11,7 +11,7 @@ from tokenloom.storage.evaluations import EvaluationFolder
 from tokenloom.storage.mixtures import MixtureFolder, Plan
 from tokenloom.storage.pieces import check_piece
 from tokenloom.storage.records import read_table
-from tokenloom.storage.runs import RunFolder, read_part, read_prepared
+from tokenloom.storage.runs import TrainFolder, read_part, read_prepared
 from tokenloom.storage.samples import SampleFolder
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.mixture.shards import check_shard
@@ -44,7 +44,7 @@ def _checks(recipe: Recipe, stage: str, arguments: str) -> Iterator[Check]:
     match folder := stage_of(recipe, stage).folder:
         case MixtureFolder():
             yield from _mixture_checks(folder, arguments, restart)
-        case RunFolder():
+        case TrainFolder():
             yield from _training_checks(folder, restart)
         case SampleFolder() if sampled := folder.sampled():
             yield from (Check(folder.part(number).samples, restart) for number in range(sampled.parts))
@@ -56,7 +56,7 @@ def _checks(recipe: Recipe, stage: str, arguments: str) -> Iterator[Check]:
                 yield Check(result.samples, f"Delete {locations}, and run: tokenloom evaluate {arguments}")
 
 
-def _training_checks(folder: RunFolder, restart: str) -> Iterator[Check]:
+def _training_checks(folder: TrainFolder, restart: str) -> Iterator[Check]:
     store = folder.store
     if model := folder.model():
         remedy = f"Delete {store.location(folder.key('model'))} and run again, to export it from the last checkpoint."

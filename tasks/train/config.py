@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenloom.storage.arrays import Ids
-    from tokenloom.storage.runs import RunFolder
+    from tokenloom.storage.runs import TrainFolder
     from tokenloom.tasks.model.config import ModelConfig, VisionConfig
     from tokenloom.tasks.model.sources import ModelSource, PretrainedEncoder
     from tokenloom.tasks.train.data import DataLoader
@@ -46,7 +46,7 @@ class Topology:
 class TrainSetup:
     """What every stage that updates weights is given. `files` are the model folder's, but for the weights."""
 
-    folder: RunFolder
+    folder: TrainFolder
     start: ModelSource | None
     model_config: ModelConfig
     seed: int

@@ -20,7 +20,7 @@ import numpy as np
 from tokenloom.errors import DamagedError, repair
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
 from tokenloom.storage.mixtures import Manifest, MixtureFolder, Rows
-from tokenloom.storage.runs import PackedPart, PackedRows, Prepared, RunFolder, read_part
+from tokenloom.storage.runs import PackedPart, PackedRows, Prepared, TrainFolder, read_part
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.mixture.scheduler import TokenCreditScheduler
 from tokenloom.tasks.train.batch import Batch, Prefetcher
@@ -122,7 +122,7 @@ class PackedLoader:
     Its last step may be short. One part and the next are held in memory.
     """
 
-    folder: RunFolder
+    folder: TrainFolder
     prepared: Prepared
     end_of_text: int
     batch_rows: int

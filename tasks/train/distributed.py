@@ -31,7 +31,7 @@ from tokenloom.tasks.model.internals import foreach_copy_
 from tokenloom.tasks.train.config import Topology
 
 if TYPE_CHECKING:
-    from tokenloom.storage.runs import RunFolder
+    from tokenloom.storage.runs import TrainFolder
     from tokenloom.storage.store import Store
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Ranks:
         device: torch.device,
         worker: WorkerInfo,
         topology: Topology | None = None,
-        folder: "RunFolder | None" = None,
+        folder: "TrainFolder | None" = None,
     ) -> Self:
         """Connects to the other workers of this group, and to those of the other nodes that train into the `folder`."""
         with ExitStack() as meeting:
@@ -162,7 +162,7 @@ class Ranks:
 
 
 def _rendezvous(
-    topology: Topology, worker: WorkerInfo, folder: "RunFolder", meeting: ExitStack
+    topology: Topology, worker: WorkerInfo, folder: "TrainFolder", meeting: ExitStack
 ) -> tuple[Any, list[int], bytes]:
     """Waits for all nodes, and returns their TCP store, how many ranks each has, and their secret."""
     assert topology.rendezvous
@@ -193,7 +193,7 @@ def _rendezvous(
     return store, sizes, secret
 
 
-def _address_of_node_0(host: str, topology: Topology, folder: "RunFolder", meeting: ExitStack | None) -> str:
+def _address_of_node_0(host: str, topology: Topology, folder: "TrainFolder", meeting: ExitStack | None) -> str:
     """Debian and Ubuntu resolve a machine's own name to loopback, so the others tell node 0 where they look for it."""
     address = socket.gethostbyname("localhost" if host in ("", "0.0.0.0") else host)
     keys = [f"rendezvous-{folder.run}-{folder.stage}-{node}" for node in range(1, topology.nodes)]

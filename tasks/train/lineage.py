@@ -12,7 +12,7 @@ import numpy as np
 from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
-from tokenloom.storage.runs import RunFolder, Snapshot, TrainState, read_part, read_prepared
+from tokenloom.storage.runs import Snapshot, TrainFolder, TrainState, read_part, read_prepared
 from tokenloom.storage.stages import Binding, StageFolder
 from tokenloom.tasks.data.tokenizer import Vocabulary
 
@@ -23,7 +23,7 @@ _DECONTAMINATED = "mixture.decontaminate.sets."
 class Ancestor:
     """A stage, up to the model that the next one started from."""
 
-    folder: RunFolder
+    folder: TrainFolder
     state: TrainState
     digest: str
     binding: Binding
@@ -33,7 +33,7 @@ class Ancestor:
         return f"{self.folder.run}/{self.folder.stage}"
 
 
-def lineage(folder: RunFolder, model: Snapshot) -> list[Ancestor]:
+def lineage(folder: TrainFolder, model: Snapshot) -> list[Ancestor]:
     """Returns the stages up to this one, as far back as the store holds the very model that each started from."""
     found: list[Ancestor] = []
     with suppress(DamagedError):
@@ -42,7 +42,7 @@ def lineage(folder: RunFolder, model: Snapshot) -> list[Ancestor]:
             if not (start := binding.inputs.get(f"{folder.stage}.from")):
                 break
             location, _, step = start.location.partition("/checkpoints/step-")
-            folder = RunFolder(folder.store, location)
+            folder = TrainFolder(folder.store, location)
             is_kept = step and int(step) in folder.checkpoint_steps()
             before = folder.checkpoint(int(step)) if is_kept else folder.model()
             if not before or before.digest != start.digest:

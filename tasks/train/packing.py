@@ -28,8 +28,8 @@ from tokenloom.storage.runs import (
     PackedPart,
     PackedRows,
     Prepared,
-    RunFolder,
     Tally,
+    TrainFolder,
     write_part,
     write_prepared,
 )
@@ -206,7 +206,7 @@ def _fitted_lengths(examples: Examples, most: int, cut: bool) -> Indexes:
 
 
 def pack_examples(
-    folder: RunFolder, sets: Mapping[str, ExampleSet], dataset: DatasetBlock, seq_len: int, seed: int
+    folder: TrainFolder, sets: Mapping[str, ExampleSet], dataset: DatasetBlock, seq_len: int, seed: int
 ) -> Prepared:
     """Stores an epoch's rows, and each set's held-out ones. A row has `seq_len` tokens, unless a set needs more."""
 

@@ -9,7 +9,7 @@ from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import REPLAY, SftBlock, StageBlock, SupervisedBlock, VlmSftBlock
 from tokenloom.errors import TokenloomError, error_context
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import Prepared, RunFolder, read_prepared, run_folder
+from tokenloom.storage.runs import Prepared, TrainFolder, read_prepared, train_folder
 from tokenloom.tasks.data.decontaminate import decontamination_index
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.mixing import weighted
@@ -50,7 +50,7 @@ def train_setup(model: StageModel) -> TrainSetup:
         vision = Vision(model.vision, encoder_of(recipe, stage), trains_decoder, trains_encoder)
         files = model.vision.files(model_config, prompter.first_id, prompter.eos_id, vocabulary.names["image"])
     return TrainSetup(
-        folder=run_folder(recipe, stage),
+        folder=train_folder(recipe, stage),
         start=model.start,
         model_config=model_config,
         seed=recipe.seed,
@@ -96,7 +96,7 @@ def stage_examples(model: StageModel) -> dict[str, ExampleSet]:
 
 def pack_conversations(recipe: Recipe, stage: str = "sft") -> Prepared:
     with error_context(stage):
-        folder, model = run_folder(recipe, stage), StageModel(recipe, stage)
+        folder, model = train_folder(recipe, stage), StageModel(recipe, stage)
         least, _ = row_limits(recipe, stage, model.config.context)
         return pack_examples(folder, stage_examples(model), getattr(recipe, stage).dataset, least, recipe.seed)
 
@@ -111,7 +111,7 @@ def check_conversations_fit(recipe: Recipe) -> None:
                     examples.checked_row_length()
 
 
-def wait_for_rows(folder: RunFolder) -> None:
+def wait_for_rows(folder: TrainFolder) -> None:
     """Waits, on another node, until node 0 has packed the conversations."""
     began = last_seen = time.monotonic()
     while not read_prepared(folder):
@@ -125,7 +125,7 @@ def wait_for_rows(folder: RunFolder) -> None:
 
 
 def sft_job(recipe: Recipe, stage: str = "sft") -> TrainJob:
-    block, folder, model = getattr(recipe, stage), run_folder(recipe, stage), StageModel(recipe, stage)
+    block, folder, model = getattr(recipe, stage), train_folder(recipe, stage), StageModel(recipe, stage)
     prepared, end_of_text = read_prepared(folder), model.prompter.vocabulary.special_tokens.end_of_text
     assert prepared, "the rows are packed before training starts"
     loader = PackedLoader(folder, prepared, end_of_text, block.batch_rows, block.epochs, recipe.seed, block.max_steps)

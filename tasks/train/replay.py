@@ -15,7 +15,7 @@ from tokenloom.configs.training import ReplayBlock
 from tokenloom.errors import DataError, error_context
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.mixtures import MixtureFolder
-from tokenloom.storage.runs import Examples, RunFolder
+from tokenloom.storage.runs import Examples, TrainFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.rng import chance, permutation, seed_of
 from tokenloom.tasks.data.dataset import BadRecord
@@ -38,7 +38,7 @@ def replay_reader(block: ReplayBlock) -> Reader:
 def held_out_of_mixtures(recipe: Recipe, stage: str) -> Iterator[int]:
     """Yields a hash of each text that was held out of the pretraining before the stage."""
     start, store = start_of(recipe, stage), Store(recipe.store)
-    if not isinstance(start, RunFolder) or getattr(recipe, stage).edition == 1 or not (model := start.model()):
+    if not isinstance(start, TrainFolder) or getattr(recipe, stage).edition == 1 or not (model := start.model()):
         return
     for name, (manifest, _) in mixtures_of(lineage(start, model)).items():
         folder = MixtureFolder.at(store, name)

@@ -17,7 +17,7 @@ from tokenloom.configs.training import DEFAULT_ENCODER
 from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.records import read_record
-from tokenloom.storage.runs import Checkpoint, RunFolder, read_prepared, run_folder
+from tokenloom.storage.runs import Checkpoint, TrainFolder, read_prepared, train_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.chat import Prompter
@@ -35,12 +35,12 @@ _CHOSEN = ("optimizer", "learning_rate", "embedding_scale", "batch_rows")
 DESCRIPTION = "loaded.json"
 """In the folder of a stage that starts from `model.load`: that model's `Description`."""
 
-Start = RunFolder | Checkpoint | Pretrained
+Start = TrainFolder | Checkpoint | Pretrained
 
 
 def start_of(recipe: Recipe, stage: str) -> Start | None:
     if before := recipe.start_of(stage):
-        folder = RunFolder.at(Store(recipe.store), *before)
+        folder = TrainFolder.at(Store(recipe.store), *before)
         step = recipe.pretrain.from_step if recipe.pretrain and stage == "pretrain" else None
         return Checkpoint(folder, step) if step else folder
     load = recipe.model.load
@@ -50,7 +50,7 @@ def start_of(recipe: Recipe, stage: str) -> Start | None:
 def finished_stage(recipe: Recipe, stage: str | None, for_images: bool = False) -> str:
     """Returns the named stage if it has a model, or else the last one that has, of the vision branch or the other."""
     with Store(recipe.store).explain_errors("read"):
-        finished = [each for each in recipe.model_stages if run_folder(recipe, each).model()]
+        finished = [each for each in recipe.model_stages if train_folder(recipe, each).model()]
     if not finished or (stage and stage not in finished):
         raise RecipeError(
             f"{recipe.name} has no finished {f'{stage} ' if stage else ''}model in {recipe.store}. "
@@ -97,21 +97,21 @@ class StageModel:
     @cached_property
     def _before(self) -> "StageModel | SavedModel | None":
         recipe, start = self.recipe, self.start
-        if isinstance(start, RunFolder) and start.run == recipe.name and start.stage in recipe.stages:
+        if isinstance(start, TrainFolder) and start.run == recipe.name and start.stage in recipe.stages:
             if start.stage in recipe.restarting or not start.model():
                 return StageModel(recipe, start.stage, self._vocabulary, self._open)
         elif isinstance(start, Checkpoint) and self._binding and not start.model():
-            own = run_folder(recipe, self.stage)  # a branch that has a checkpoint needs its trunk's no more
+            own = train_folder(recipe, self.stage)  # a branch that has a checkpoint needs its trunk's no more
             start = Checkpoint(own, step) if (step := own.newest_step()) else start
         elif isinstance(start, Pretrained) and self._binding:
-            own = run_folder(recipe, self.stage)
+            own = train_folder(recipe, self.stage)
             if stored := read_record(own.store, own.key(DESCRIPTION), Description):
                 return SavedModel(start, stored)
         return self._open(start) if start else None
 
     @cached_property
     def _binding(self) -> Binding | None:
-        return None if self.stage in self.recipe.restarting else run_folder(self.recipe, self.stage).binding()
+        return None if self.stage in self.recipe.restarting else train_folder(self.recipe, self.stage).binding()
 
     @cached_property
     def known_prompter(self) -> Prompter | None:
@@ -170,9 +170,9 @@ class StageModel:
         return block
 
     def _defaults(self) -> dict[str, Any]:
-        if isinstance(self.start, Checkpoint) and (trunk := self.start.run.binding()):  # its optimizer state goes on
-            return _chosen_in(trunk, self.start.run.stage)
-        own = run_folder(self.recipe, self.stage)  # once it has a model, the one that it started from may be gone
+        if isinstance(self.start, Checkpoint) and (trunk := self.start.parent.binding()):  # its optimizer state goes on
+            return _chosen_in(trunk, self.start.parent.stage)
+        own = train_folder(self.recipe, self.stage)  # once it has a model, the one that it started from may be gone
         first, found = self._first_pretraining, {}
         width = (SavedModel(own) if self._binding and own.model() else self).config.width
         if self.stage == "pretrain":
@@ -210,9 +210,9 @@ class StageModel:
     @cached_property
     def ancestors(self) -> list[Ancestor]:
         """The stages in the store that led to the starting model."""
-        if not (isinstance(start := self.start, RunFolder | Checkpoint) and (model := start.model())):
+        if not (isinstance(start := self.start, TrainFolder | Checkpoint) and (model := start.model())):
             return []
-        return lineage(start if isinstance(start, RunFolder) else start.run, model)
+        return lineage(start if isinstance(start, TrainFolder) else start.parent, model)
 
     @cached_property
     def rows_read(self) -> dict[str, tuple[int, int]]:
@@ -277,7 +277,7 @@ def encoder_of(recipe: Recipe, stage: str) -> PretrainedEncoder | None:
 def row_length(recipe: Recipe, stage: str, context: int, anew: bool = False) -> int:
     """Returns the tokens in a row, for a stage that packs conversations. Unless `anew`, stored rows keep theirs."""
     if not (wanted := getattr(recipe, stage).seq_len):
-        prepared = None if anew or stage in recipe.restarting else read_prepared(run_folder(recipe, stage))
+        prepared = None if anew or stage in recipe.restarting else read_prepared(train_folder(recipe, stage))
         wanted = prepared.seq_len if prepared else _ROW_TOKENS
     return min(context, wanted)
 
@@ -314,7 +314,7 @@ def check_same_tokenizer(recipe: Recipe) -> None:
         key = "model.load" if isinstance(start, Pretrained) else "pretrain.from"
         raise RecipeError(
             f"{key} names a model whose tokenizer is not that of the mixture {recipe.mixture_name}. Build a mixture "
-            f"with mixture.tokenizer.load set to {start.location}{'/model' if isinstance(start, RunFolder) else ''}."
+            f"with mixture.tokenizer.load set to {start.location}{'/model' if isinstance(start, TrainFolder) else ''}."
         )
 
 

@@ -65,6 +65,12 @@ def test_status_of_a_dated_name_describes_the_latest_run(tmp_path):
     assert output.startswith("n-2020-01-10, in") and output.endswith("--set name=n-2020-01-10\n")
 
 
+def test_a_remedy_in_the_terminal_has_the_recipe_as_it_was_typed(tmp_path):
+    build_mixture(project(tmp_path))
+    output = cli("materialize", "recipe.yaml", "--set", "mixture.seed=9", cwd=tmp_path, status=2)
+    assert "run `tokenloom run recipe.yaml --set mixture.seed=9 --restart mixture`" in output
+
+
 def test_a_remedy_that_is_read_in_the_ui_names_its_field(tmp_path):
     build_mixture(project(tmp_path))
     with pytest.raises(ChangedError) as changed:

@@ -13,7 +13,7 @@ from undo import Reader, undo_repository
 import tokenloom
 from tokenloom import RecipeError, load_recipe
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.mixture.sources import relocated
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.mixture import MixtureStage
@@ -81,11 +81,13 @@ def test_each_night_takes_in_what_changed_and_goes_on_from_the_last_finished_mod
 
     pieces = set(home.glob("tokenloom-store/pieces/*"))
     third = load_recipe("own.yaml", ["name=night-2030-01-03"])
-    run_folder(load_recipe("own.yaml", ["name=night-2030-01-02"]), "pretrain").record_failure("It never finished.")
+    train_folder(load_recipe("own.yaml", ["name=night-2030-01-02"]), "pretrain").record_failure("It never finished.")
     tokenloom.run(third)
     assert trained_files("night-2030-01-03") == [code("new")]
     assert len(set(home.glob("tokenloom-store/pieces/*")) - pieces) == 1
-    assert run_folder(third, "pretrain").binding().inputs["pretrain.from"].location == "runs/night-2030-01-01/pretrain"
+    assert (
+        train_folder(third, "pretrain").binding().inputs["pretrain.from"].location == "runs/night-2030-01-01/pretrain"
+    )
 
     # A night that finishes late changes nothing for those that have started, and only later nights follow it.
     shutil.copytree(

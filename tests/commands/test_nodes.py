@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 from support import command, project, wait_for
 
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pack_conversations, sft_job
 
@@ -68,7 +68,7 @@ def test_two_nodes_tune_as_one_does_where_node_0s_name_is_loopback_on_node_0(hom
             assert node.returncode == 0, output
     pack_conversations(alone := project(home, *SETTINGS, "name=alone"))
     list(train(sft_job(alone)))
-    ours, theirs = (run_folder(each, "sft").model().standing for each in (project(home, *shared), alone))
+    ours, theirs = (train_folder(each, "sft").model().standing for each in (project(home, *shared), alone))
     assert (ours.step, ours.tokens) == (4, theirs.tokens)
     assert ours.held_out[-1].values == pytest.approx(theirs.held_out[-1].values, rel=1e-4)
     assert ours.held_out[-1].values

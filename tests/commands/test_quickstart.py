@@ -23,7 +23,7 @@ from tokenloom import load_recipe
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
@@ -90,7 +90,7 @@ def test_the_mixture_is_exact_and_the_summary_counts_what_its_shards_hold(home, 
 
 
 def test_each_stage_learns(recipe):
-    pretrain, sft, rl = (run_folder(recipe, stage).model().standing.held_out for stage in ("pretrain", "sft", "rl"))
+    pretrain, sft, rl = (train_folder(recipe, stage).model().standing.held_out for stage in ("pretrain", "sft", "rl"))
     for source in ("stdlib", "prose"):
         assert pretrain[-1].values[source] < pretrain[0].values[source] - 2
     assert sft[-1].values["answers"] < 0.3
@@ -104,12 +104,12 @@ def test_the_evaluation_shows_each_stage_passing_more_and_every_card_has_its_sco
     assert pretrain.value == 0 < sft.value < rl.value - 0.15
     assert not [each for model in models for each in model.caveats if re.search("trained on|decontaminated", each)]
     for stage, score in zip(recipe.model_stages, (pretrain, sft, rl), strict=True):
-        assert f"| {score} |" in Path(run_folder(recipe, stage).location, "model/README.md").read_text()
+        assert f"| {score} |" in Path(train_folder(recipe, stage).location, "model/README.md").read_text()
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "sft", "rl"])
 def test_transformers_loads_each_model_and_agrees_on_ids_and_logits(recipe, stage):
-    folder = run_folder(recipe, stage)
+    folder = train_folder(recipe, stage)
     tokenizer = AutoTokenizer.from_pretrained(f"{folder.location}/model")
     theirs, ours = AutoModelForCausalLM.from_pretrained(f"{folder.location}/model"), read_decoder(folder)
     if stage == "pretrain":
@@ -125,7 +125,7 @@ def test_transformers_loads_each_model_and_agrees_on_ids_and_logits(recipe, stag
 
 
 def test_generate_answers_as_transformers_does(home, recipe):
-    location = f"{run_folder(recipe, 'rl').location}/model"
+    location = f"{train_folder(recipe, 'rl').location}/model"
     tokenizer, model = AutoTokenizer.from_pretrained(location), AutoModelForCausalLM.from_pretrained(location)
     asked = tokenizer.apply_chat_template(
         [{"role": "user", "content": REQUEST}], add_generation_prompt=True, return_tensors="pt"
@@ -163,7 +163,7 @@ def test_the_manuals_commands_run(home, api):
 
 def test_llama_cpp_cuts_continues_and_infills_text_as_the_exported_model_does(home, recipe):
     assert "Wrote the rl model" in cli("export", "quickstart", "--gguf", "q.gguf", cwd=home)
-    assert_runs_alike(home / "q.gguf", f"{run_folder(recipe, 'rl').location}/model", REQUEST)
+    assert_runs_alike(home / "q.gguf", f"{train_folder(recipe, 'rl').location}/model", REQUEST)
 
 
 def test_the_manuals_training_loop_lowers_its_loss(home):
@@ -180,7 +180,7 @@ def test_status_and_verify_find_all_done_and_sound(home):
 
 
 def test_each_batch_was_sampled_from_its_fixed_version_and_only_needed_versions_remain(recipe):
-    folder = run_folder(recipe, "rl")
+    folder = train_folder(recipe, "rl")
     for batch in range(16):
         trajectories = BatchFolder.training(folder, batch).trajectories()
         assert {version for each in trajectories for version in each.versions} == {max(0, batch - 2)}

@@ -19,7 +19,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from benchmarks.services.orchestration import answered
 from tokenloom import RecipeError, run
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 
 pytestmark = pytest.mark.usefixtures("api")
 
@@ -35,7 +35,7 @@ def unbroken(trained, tmp_path_factory, shared_server):
     """The folder of an overlapped run that nothing disturbed."""
     home = shutil.copytree(trained, tmp_path_factory.mktemp("unbroken") / "project")
     cli(*LONG, cwd=home, env={"PREFECT_API_URL": shared_server.url})
-    folder = run_folder(project(home), "rl")
+    folder = train_folder(project(home), "rl")
     assert sum(BatchFolder.training(folder, batch).update().loss is not None for batch in range(BATCHES)) > 3
     assert [each.step for each in folder.model().standing.held_out] == [0, 24, 28]
     return home
@@ -116,7 +116,7 @@ def caught_in(stage, process, folder, api):
 def test_a_second_overlapped_run_ends_with_equal_weights_and_records(home, unbroken):
     summary = cli(*LONG)
     assert records(home) == records(unbroken)
-    counts = read_problem_counts(folder := run_folder(project(home), "rl"))
+    counts = read_problem_counts(folder := train_folder(project(home), "rl"))
     assert (counts.overlong, counts.training + counts.measured) == (1, 20)
     assert "1 of 21 problems were left out" in summary and f"{counts.measured} held out" in summary
     assert folder.checkpoint_steps() == [25, 28]
@@ -125,7 +125,7 @@ def test_a_second_overlapped_run_ends_with_equal_weights_and_records(home, unbro
 
 
 def test_a_run_killed_in_each_stage_skips_no_problem_and_ends_like_an_unbroken_one(home, unbroken, api):
-    folder = run_folder(project(home), "rl")
+    folder = train_folder(project(home), "rl")
     for stage in WORKERS:
         with started(*LONG) as process, caught_in(stage, process, folder, api):
             children = process.children(recursive=True)
@@ -142,7 +142,7 @@ def test_a_run_killed_in_each_stage_skips_no_problem_and_ends_like_an_unbroken_o
 
 
 def test_a_worker_that_dies_is_started_again_by_its_tasks_retry(home, unbroken, api):
-    folder, caught = run_folder(project(home), "rl"), []
+    folder, caught = train_folder(project(home), "rl"), []
     with started(*LONG) as process:
         for stage in WORKERS:
             with caught_in(stage, process, folder, api) as task:
@@ -157,10 +157,10 @@ def test_a_worker_that_dies_is_started_again_by_its_tasks_retry(home, unbroken, 
 def test_raising_the_batches_of_a_finished_run_ends_like_an_unbroken_one(home, unbroken):
     cli(*LONG, "--set=rl.batches=10")
     cli(*LONG, "--set=rl.eval_every=9")
-    board = tensorboard_of(run_folder(project(home), "rl"))
+    board = tensorboard_of(train_folder(project(home), "rl"))
     assert [each.step for each in board.Scalars("reward")] == list(range(BATCHES))
     assert sorted(each.step for each in board.Scalars("held_out_pass_rate")) == [0, 9, 10, 18, 27, 28]
-    model, theirs = (run_folder(project(each), "rl").model() for each in (home, unbroken))
+    model, theirs = (train_folder(project(each), "rl").model() for each in (home, unbroken))
     assert model.files == theirs.files
     assert [each.step for each in model.standing.held_out] == [0, 9, 10, 18, 27, 28]
 
@@ -169,7 +169,7 @@ def test_without_lag_and_on_two_ranks_each_nothing_overlaps_the_ratio_is_one_and
     settings = ["max_lag=0", "batches=3", "temperature=1.4", "top_p=0.9", "kl=0.1", "micro_rows=4", "prefill=y"]
     settings += ["sampler.ranks=2", "trainer.ranks=2", "stop=['2']"]
     cli("rl", "recipe.yaml", *(f"--set=rl.{each}" for each in settings))
-    folder, runs = run_folder(project(home), "rl"), api.task_runs("tiny-rl")
+    folder, runs = train_folder(project(home), "rl"), api.task_runs("tiny-rl")
     assert not any(overlap(runs[f"rollout-{k}"], runs[f"train-{other}"]) for k in range(3) for other in range(3))
     samples = BatchFolder.training(folder, 0).trajectories()
     assert all(each.text.startswith("y") and "2" not in each.text for each in samples)
@@ -190,7 +190,7 @@ def test_without_lag_and_on_two_ranks_each_nothing_overlaps_the_ratio_is_one_and
 def test_each_batch_and_pass_rate_reaches_tensorboard_and_wandb(home):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     cli("rl", "recipe.yaml", "--set=rl.batches=4", "--set=rl.eval_every=2", "--set=rl.wandb=trial", env=offline)
-    folder = run_folder(project(home), "rl")
+    folder = train_folder(project(home), "rl")
     updates = [BatchFolder.training(folder, batch).update() for batch in range(4)]
     stored = {
         "reward": {batch: update.reward for batch, update in enumerate(updates)},
@@ -206,7 +206,7 @@ def test_each_batch_and_pass_rate_reaches_tensorboard_and_wandb(home):
 
 
 def test_trace_shows_the_samples_behind_an_update(unbroken):
-    folder = BatchFolder.training(run_folder(project(unbroken), "rl"), 2)
+    folder = BatchFolder.training(train_folder(project(unbroken), "rl"), 2)
     found = json.loads(cli("trace", "recipe.yaml", *TEACHING, "--batch=2", "--json", cwd=unbroken))
     members = [member for group in found["groups"] for member in group["members"]]
     assert [each["trajectory"]["ids"] for each in members] == [each.ids for each in folder.trajectories()]
@@ -231,7 +231,7 @@ def test_problems_that_are_too_hard_are_named_by_the_probe_and_stop_the_run(home
     assert "too hard for this model" in cli("probe", "recipe.yaml")
     output = cli("rl", "recipe.yaml", "--set=rl.patience=2", status=1)
     assert "Warning: Only 0 of" in output and "2 batches in a row with nothing to learn" in output
-    assert run_folder(project(home), "rl").steps_taken() == 2
+    assert train_folder(project(home), "rl").steps_taken() == 2
 
 
 def test_a_reward_that_keeps_failing_is_retried_and_fails_the_run_without_a_score(home, api):
@@ -240,4 +240,4 @@ def test_a_reward_that_keeps_failing_is_retried_and_fails_the_run_without_a_scor
     assert "ZeroDivisionError" in output
     task = api.task_runs("tiny-rl")["score-0"]
     assert (task["state_type"], task["run_count"]) == ("FAILED", 4)
-    assert reached(run_folder(project(home), "rl")) == {"rollout": 2, "score": 0, "train": 0}
+    assert reached(train_folder(project(home), "rl")) == {"rollout": 2, "score": 0, "train": 0}

@@ -14,7 +14,7 @@ from support import exact_digest, is_alive, project, wait_for
 from benchmarks.services.orchestration import answered
 from tokenloom.flows.runtime import outages
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 
 WAITING = "Finished work is stored. Waiting"
 
@@ -68,7 +68,7 @@ def test_a_command_whose_server_stays_away_goes_on_to_its_next_stage(link, tmp_p
         running.wait_for(mixture_folder(recipe).binding)
         link.cut()
         assert "The rest is recorded by an embedded server" in running.finish()
-    assert run_folder(project(tmp_path, f"name={name}"), "pretrain").model()
+    assert train_folder(project(tmp_path, f"name={name}"), "pretrain").model()
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, -signal.SIGTERM)])

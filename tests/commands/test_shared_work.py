@@ -7,7 +7,7 @@ import pytest
 from support import build_mixture, cli, project, snapshot
 
 from tokenloom import RecipeError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.reports.summary import stage_summary
 from tokenloom.tasks.stages.checks import preflight, set_aside
 from tokenloom.tasks.stages.registry import stage_of
@@ -26,7 +26,7 @@ def pretrain(recipe, until=None):
     for metrics in train(pretrain_job(recipe)):
         if metrics.step == until:
             break
-    return run_folder(recipe, "pretrain")
+    return train_folder(recipe, "pretrain")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from support import build_mixture, cli, kill_when, project, snapshot
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.services.orchestration import answered
-from tokenloom.storage.runs import read_metrics, run_folder
+from tokenloom.storage.runs import read_metrics, train_folder
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job
 
@@ -21,21 +21,25 @@ def test_killed_pretraining_leaves_no_process_and_resumes_to_the_same_weights(ho
     settings = ["mixture.name=tiny", "pretrain.batch_rows=1", "pretrain.checkpoint_every=2"]
     killed, unbroken = (project(home, f"name={name}", *settings) for name in ("killed", "unbroken"))
     arguments = ["pretrain", "recipe.yaml", *(f"--set={each}" for each in ["name=killed", *settings])]
-    kill_when(run_folder(killed, "pretrain").newest_step, *arguments)
-    assert not run_folder(killed, "pretrain").model()
+    kill_when(train_folder(killed, "pretrain").newest_step, *arguments)
+    assert not train_folder(killed, "pretrain").model()
     cli(*arguments)
     list(train(pretrain_job(unbroken)))
-    assert run_folder(killed, "pretrain").model() == run_folder(unbroken, "pretrain").model()
+    assert train_folder(killed, "pretrain").model() == train_folder(unbroken, "pretrain").model()
 
 
 def test_changed_data_is_refused_until_a_restart_sets_the_stage_aside(home):
-    old, pretrain = run_folder(project(home), "sft").model(), snapshot(home / "store/runs/tiny/pretrain")
+    old, pretrain = train_folder(project(home), "sft").model(), snapshot(home / "store/runs/tiny/pretrain")
     with (home / "chats.jsonl").open("a") as chats:
         chats.write('{"messages": [{"role": "assistant", "content": "more"}]}\n')
     assert "`sft.from: tiny/pretrain`" in cli("run", "recipe.yaml", status=2)
     assert "Set aside" in cli("run", "recipe.yaml", "--restart", "sft", "--set=rl=null")
     (aside,) = (home / "store/aside").iterdir()
-    assert run_folder(project(home, f"store={aside}"), "sft").model() == old != run_folder(project(home), "sft").model()
+    assert (
+        train_folder(project(home, f"store={aside}"), "sft").model()
+        == old
+        != train_folder(project(home), "sft").model()
+    )
     assert snapshot(home / "store/runs/tiny/pretrain") == pretrain
 
 
@@ -51,7 +55,7 @@ def test_sigterm_saves_a_checkpoint_and_the_monitors_see_each_step_once(home, ap
     stopped, unbroken = (project(home, f"name={name}", *settings) for name in ("stopped", "steady"))
     build_mixture(stopped)
     arguments = ["pretrain", "recipe.yaml", *(f"--set={each}" for each in ["name=stopped", *settings])]
-    folder = run_folder(stopped, "pretrain")
+    folder = train_folder(stopped, "pretrain")
     kill_when(lambda: folder.store.keys(folder.key("tensorboard")), *arguments, signal=signal.SIGTERM)
     assert 200 <= folder.newest_step() < 1001 and not folder.model()
 
@@ -59,7 +63,7 @@ def test_sigterm_saves_a_checkpoint_and_the_monitors_see_each_step_once(home, ap
         *arguments, "--set=pretrain.wandb=trial", env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     )
     losses = [metrics.values["loss"] for metrics in train(pretrain_job(unbroken)) if metrics.step]
-    assert folder.model() == run_folder(unbroken, "pretrain").model()
+    assert folder.model() == train_folder(unbroken, "pretrain").model()
     assert [metrics.values["loss"] for metrics in read_metrics(folder)[1:]] == losses
     board = EventAccumulator(f"{folder.location}/tensorboard").Reload()
     assert [each.value for each in board.Scalars("loss")] == pytest.approx(losses)

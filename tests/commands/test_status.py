@@ -6,7 +6,7 @@ import pytest
 from support import build_mixture, cli, project
 
 from tokenloom.errors import RecipeError, TokenloomError
-from tokenloom.storage.runs import TrainState, run_folder
+from tokenloom.storage.runs import TrainState, train_folder
 from tokenloom.tasks.stages.registry import stage_of
 
 
@@ -17,7 +17,7 @@ def fail(recipe, error):
 
 def test_a_recipe_refused_before_any_training_may_be_changed(tmp_path):
     recipe = project(tmp_path)
-    folder = run_folder(recipe, "pretrain")
+    folder = train_folder(recipe, "pretrain")
     with pytest.raises(RecipeError), stage_of(recipe, "pretrain").attempt():
         folder.store.write(folder.key("examples/examples.json"), b"made under the old settings")
         raise RecipeError("Lower it.")
@@ -37,7 +37,7 @@ def test_a_recipe_refused_before_any_training_may_be_changed(tmp_path):
 )
 def test_a_stage_with_work_or_another_failure_stays_bound(tmp_path, error, work):
     recipe, changed = project(tmp_path), project(tmp_path, "pretrain.batch_rows=4")
-    work(run_folder(recipe, "pretrain"))
+    work(train_folder(recipe, "pretrain"))
     fail(recipe, error)
     assert (stage_of(recipe, "pretrain").status().state, stage_of(recipe, "pretrain").status().problem) == (
         "failed",

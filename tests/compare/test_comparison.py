@@ -14,7 +14,7 @@ from tokenloom.cli import app
 from tokenloom.storage.batches import BatchFolder, Update
 from tokenloom.storage.evaluations import Evaluation, EvaluationFolder, ModelScores, Score
 from tokenloom.storage.records import write_record
-from tokenloom.storage.runs import Measurement, Metrics, RunFolder, TrainState, run_folder, write_metrics
+from tokenloom.storage.runs import Measurement, Metrics, TrainFolder, TrainState, train_folder, write_metrics
 from tokenloom.storage.stages import Binding, Input
 from tokenloom.storage.store import Store
 from tokenloom.tasks.reports.comparison import Comparison
@@ -33,7 +33,7 @@ def finish(folder, loss=2.0, held_out=None, tokenizer=b"same"):
 
 
 def stored(store, run, stage="pretrain", settings=(), inputs=(), **results):
-    folder = RunFolder.at(store, run, stage)
+    folder = TrainFolder.at(store, run, stage)
     folder.bind(Binding({"seed": 0, **dict(settings)}, dict(inputs)))
     return finish(folder, **results)
 
@@ -84,7 +84,7 @@ def test_twelve_runs_fit_the_terminal_and_are_summed_up_over_their_seeds(local, 
 
 def test_each_of_very_many_groups_has_its_own_mark(local):
     for number in range(70):
-        RunFolder.at(local, f"run-{number}", "pretrain").bind(Binding({"pretrain.batch_rows": number}, {}))
+        TrainFolder.at(local, f"run-{number}", "pretrain").bind(Binding({"pretrain.batch_rows": number}, {}))
     assert len({group.mark for group in compare(local, *(f"run-{number}" for number in range(70))).groups}) == 70
 
 
@@ -158,7 +158,7 @@ def test_a_filter_that_changes_one_sources_held_out_rows_is_shown_and_warned_of(
     for name, more in (("all", []), ("long", ["mixture.sources.web.filters.min_chars=120"])):
         build_mixture(recipe := project(tmp_path, f"name={name}", load, *more))
         stage_of(recipe, "pretrain").bind()
-        finish(run_folder(recipe, "pretrain"))
+        finish(train_folder(recipe, "pretrain"))
     comparison = compare(tokenizer.store, "all", "long")
     assert comparison.settings == {"mixture.sources.web.filters.min_chars": [None, 120]}
     (warning,) = comparison.warnings()
@@ -169,7 +169,7 @@ def test_runs_that_differ_only_in_the_mixtures_seed_are_summed_up(tmp_path):
     for seed in (0, 1):
         mixture = build_mixture(recipe := project(tmp_path, f"name=draw-{seed}", f"mixture.seed={seed}"))
         stage_of(recipe, "pretrain").bind()
-        finish(run_folder(recipe, "pretrain"), loss=1 + seed)
+        finish(train_folder(recipe, "pretrain"), loss=1 + seed)
     comparison = compare(mixture.store, "draw-0", "draw-1")
     (group,) = comparison.groups
     assert list(comparison.settings) == ["mixture.seed"] and comparison.has_seeds
@@ -178,7 +178,7 @@ def test_runs_that_differ_only_in_the_mixtures_seed_are_summed_up(tmp_path):
 
 def test_unfinished_failed_missing_and_outdated_runs_each_get_a_line_and_no_scores(local):
     for name in ("running", "failed"):
-        (folder := RunFolder.at(local, name, "pretrain")).bind(Binding({"seed": 0}, {}))
+        (folder := TrainFolder.at(local, name, "pretrain")).bind(Binding({"seed": 0}, {}))
     folder.record_failure("No memory.\nMore.")
     score(retrained := stored(local, "retrained"), 1)
     finish(retrained, tokenizer=b"new")
@@ -244,7 +244,7 @@ def test_the_command_takes_recipes_or_the_names_of_runs_and_explains_mistakes(tm
 
 def test_held_out_figures_of_different_editions_are_not_comparable(local):
     for run, edition in (("old", 1), ("new", 2)):
-        (folder := RunFolder.at(local, run, "sft")).bind(Binding({"seed": 0}, {}, edition))
+        (folder := TrainFolder.at(local, run, "sft")).bind(Binding({"seed": 0}, {}, edition))
         finish(folder)
     comparison = compare(local, "old", "new")
     assert comparison.settings == {"sft.edition": [1, 2]} and len(comparison.groups) == 2

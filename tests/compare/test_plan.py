@@ -9,7 +9,7 @@ from staged import write_vision
 from support import cli, project, snapshot
 
 from tokenloom import RecipeError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.model.sources import read_model_config
 from tokenloom.tasks.reports.plan import Gpu, plan_lines
 from tokenloom.tasks.stages.memory import memory_estimates
@@ -50,7 +50,7 @@ def test_the_bundled_recipe_is_planned_without_network_store_or_torch(tmp_path):
 
 
 def test_steps_and_parameters_are_those_of_the_real_run_and_the_total_is_their_sum(trained):
-    before, folder = snapshot(trained), run_folder(recipe := project(trained), "sft")
+    before, folder = snapshot(trained), train_folder(recipe := project(trained), "sft")
     (text, figures), steps = planned(recipe), folder.model().standing.step
     flops = steps * recipe.sft.batch_rows * 48 * read_model_config(folder).flops_per_token(48)
     assert figures["sft"] == [weights_in(trained / "store/runs/tiny/sft/model"), steps, pytest.approx(flops, 0.01)]
@@ -70,7 +70,7 @@ def test_pretraining_from_another_run_a_loaded_model_or_a_loaded_tokenizer_has_i
     recipe = project(trained, "name=next", f"mixture.tokenizer.load={model}", start.format(trained))
     parameters, steps, flops = planned(recipe)[1]["pretrain"]
     assert flops and parameters == weights_in(model)
-    assert steps == run_folder(project(trained), "pretrain").model().standing.step
+    assert steps == train_folder(project(trained), "pretrain").model().standing.step
 
 
 def test_a_hub_model_is_sized_from_the_cache_and_is_unknown_without_it(trained, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from support import project
 from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import without_defaults
 from tokenloom.errors import ChangedError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.start import StageModel
@@ -50,7 +50,7 @@ def test_a_key_that_is_set_is_still_compared(tmp_path):
 
 
 def test_a_started_stage_keeps_its_model_when_the_rule_for_a_size_changes(tmp_path, monkeypatch):
-    width = run_folder(recipe := started(tmp_path), "pretrain").binding().model["ffn_width"]
+    width = train_folder(recipe := started(tmp_path), "pretrain").binding().model["ffn_width"]
     monkeypatch.setattr("tokenloom.tasks.train.start.round_up", lambda *_: 2 * width)
     assert StageModel(resolve(recipe), "pretrain").config.ffn_width == width
     assert StageModel(resolve(recipe, restart="pretrain"), "pretrain").config.ffn_width == 2 * width

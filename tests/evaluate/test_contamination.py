@@ -9,7 +9,7 @@ from support import build_mixture, cli, project, write_jsonl
 from tokenloom import RecipeError
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.evaluations import evaluation_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.decontaminate import CONTAMINATED, ProblemIndex
 from tokenloom.tasks.data.problem_sets import read_sets
 from tokenloom.tasks.reports.preview import preview_of
@@ -104,7 +104,7 @@ def test_rl_leaves_out_scored_problems_and_failing_references_and_the_report_nam
     write_jsonl("problems.jsonl", problems)
     settings = [EVALUATE, "rl.holdout=0", "rl.batches=1"]
     output = cli("rl", "recipe.yaml", *(f"--set={each}" for each in settings))
-    counts = read_problem_counts(folder := run_folder(recipe := resolve(project(home, *settings)), "rl"))
+    counts = read_problem_counts(folder := train_folder(recipe := resolve(project(home, *settings)), "rl"))
     assert (counts.contaminated, counts.failing_references, counts.unchecked, counts.skipped) == (1, 1, 1, 0)
     assert {each.problem for each in BatchFolder.training(folder, 0).trajectories()} == {"0", "2", "4", "5"}
     assert "1 of 6 problems were left out since their own reference solution fails." in output

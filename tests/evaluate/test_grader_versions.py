@@ -11,7 +11,7 @@ from support import project, write_jsonl
 
 from tokenloom import load_recipe
 from tokenloom.storage.evaluations import GRADER, evaluation_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.reports.comparison import Comparison
 from tokenloom.tasks.reports.runs import RunName
@@ -46,7 +46,7 @@ def misgrade(recipe, **verdict):
 
 def is_shown(recipe):
     compared = Comparison.of([RunName(recipe.store, recipe.name)])
-    folder = run_folder(recipe, "pretrain")
+    folder = train_folder(recipe, "pretrain")
     places = [
         stage_of(recipe, "evaluate").status().state == "done",
         "tasks pass@1" in compared.scores["pretrain"],

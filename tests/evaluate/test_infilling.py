@@ -8,7 +8,7 @@ from support import cli, project
 
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.storage.evaluations import evaluation_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.evaluate.infilling import draw_gaps
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
@@ -36,7 +36,7 @@ def test_every_line_is_drawn_if_there_are_too_few_but_none_that_is_cut_short():
 
 
 def test_a_long_prompt_loses_what_is_farthest_from_the_cursor(pretrained):
-    builder = PromptBuilder.of(run_folder(project(pretrained), "pretrain"), EvaluateBlock())
+    builder = PromptBuilder.of(train_folder(project(pretrained), "pretrain"), EvaluateBlock())
     ids = builder.infill_ids(FILE + "before", "after" + FILE, 60)
     text = builder.vocabulary.decode(ids)
     assert len(ids) == 60 and "before<|fim_suffix|>after" in text and text.endswith("<|fim_middle|>")
@@ -65,7 +65,7 @@ def test_a_loaded_model_is_scored_at_its_better_prompt_and_paired_with_the_train
     assert scores(recipe)["held-out lines edit similarity"] == pytest.approx(similarity)
     assert {each.completion for each in results(recipe, "held-out-blocks").samples()} == {"return\nb\nc"}
 
-    load = f"model={{load: {run_folder(recipe, 'pretrain').location}/model, layers: null, width: null, heads: null}}"
+    load = f"model={{load: {train_folder(recipe, 'pretrain').location}/model, layers: null, width: null, heads: null}}"
     both = "name=both", "mixture.name=tiny", "pretrain=null", load, "evaluate.models=[loaded, tiny/pretrain]"
     evaluate(recipe := project(unscored, *ALONE, "evaluate.infill_lines=100", *both), Scripted)
     share = middles.count("return x + 1") / len(middles)

@@ -18,7 +18,7 @@ from tokenloom import load_recipe
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.common.workers import WorkerInfo
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.problem_sets import read_sets
@@ -131,7 +131,9 @@ class Scripted(Inline):
 
 def test_samples_are_cut_at_the_stops_run_against_the_tests_and_counted(unscored):
     config = unscored / "store/runs/tiny/pretrain/model/config.json"
-    folder = run_folder(recipe := project(unscored, "evaluate.micro_rows=99", "evaluate.last_newline=keep"), "pretrain")
+    folder = train_folder(
+        recipe := project(unscored, "evaluate.micro_rows=99", "evaluate.last_newline=keep"), "pretrain"
+    )
     longer = json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 100}).encode()
     folder.write_model(folder.model().standing, folder.read_model(*folder.model_files()) | {"config.json": longer})
     evaluate(recipe, Scripted)
@@ -160,7 +162,7 @@ def test_a_problems_samples_differ_and_none_outgrows_the_context(scored):
     recipe = project(scored)
     samples, prompts = (
         results(recipe, "solve-functions").samples(),
-        PromptBuilder.of(run_folder(recipe, "pretrain"), recipe.evaluate),
+        PromptBuilder.of(train_folder(recipe, "pretrain"), recipe.evaluate),
     )
     assert len({tuple(each.ids) for each in samples[:3]}) == 3
     assert all(
@@ -221,7 +223,7 @@ def test_a_loaded_model_gets_the_samples_and_the_bits_of_transformers(pretrained
 def test_held_out_bits_per_byte_are_those_of_transformers(unscored):
     recipe = resolve(project(unscored, "evaluate.sets={functions: null, tasks: null}", "evaluate.held_out_bytes=30"))
     assert evaluate(recipe) == ["pretrain-held-out"]
-    folder = f"{run_folder(recipe, 'pretrain').location}/model"
+    folder = f"{train_folder(recipe, 'pretrain').location}/model"
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, split_special_tokens=True)
     for source, drawn in held_out_texts(mixture_folder(recipe), 30).items():
@@ -253,7 +255,7 @@ def test_smollm2_gives_the_greedy_samples_of_transformers_and_is_not_asked_to_in
 
 
 def test_a_vision_model_is_scored_on_text_through_its_decoder(home):
-    text = run_folder(project(home), "pretrain")
+    text = train_folder(project(home), "pretrain")
     files = text.read_model(*text.model_files())
     weights = {
         f"language_model.{name}": each for name, each in safetensors.torch.load(files["model.safetensors"]).items()
@@ -278,7 +280,7 @@ def test_task_ids_and_max_problems_choose_the_problems(tmp_path):
 
 
 def test_a_far_longer_prompt_is_sampled_apart_and_keeps_its_place(pretrained):
-    source = run_folder(project(pretrained), "pretrain")
+    source = train_folder(project(pretrained), "pretrain")
     tokenizer, block = PromptBuilder.of(source, EvaluateBlock()).vocabulary.definition, EvaluateBlock(device="cpu")
     worker = Worker(source, read_model_config(source), tokenizer, block, "evaluate", WorkerInfo())
     requests = [Request(tuple(range(20, 20 + length)), (length,)) for length in (2, 40, 3)]

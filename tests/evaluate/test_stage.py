@@ -14,7 +14,7 @@ from support import cli, project, snapshot, write_jsonl
 from tokenloom import RecipeError, load_recipe
 from tokenloom.errors import ChangedError
 from tokenloom.storage.evaluations import GradedSample, Result, evaluation_folder
-from tokenloom.storage.runs import TrainState, run_folder
+from tokenloom.storage.runs import TrainState, train_folder
 from tokenloom.storage.stages import Input
 from tokenloom.tasks.common.workers import WorkerFailed
 from tokenloom.tasks.reports.cards import model_card
@@ -31,16 +31,16 @@ MARKUP = "```\n# big <img src=x onerror=alert(1)> [a](http://b) ![c](d) **e** | 
 
 
 def card_of(recipe, stage="pretrain"):
-    return Path(run_folder(recipe, stage).location, "model/README.md").read_text()
+    return Path(train_folder(recipe, stage).location, "model/README.md").read_text()
 
 
 def export_rl(recipe, step):
     """A model of RL, as it would be after so many batches."""
-    before = run_folder(recipe, "pretrain")
+    before = train_folder(recipe, "pretrain")
     files = before.read_model(*before.model_files())
     files["model.safetensors"] = files["model.safetensors"][:-4] + bytes([step, 0, 0, 63])
     stage_of(recipe, "rl").bind()
-    run_folder(recipe, "rl").write_model(TrainState(step, {"samples": 77}), files, model_card)
+    train_folder(recipe, "rl").write_model(TrainState(step, {"samples": 77}), files, model_card)
 
 
 def test_the_command_scores_as_named_tasks_and_then_has_nothing_to_do(unscored, scored, api):
@@ -195,7 +195,7 @@ def test_markup_in_samples_and_settings_stays_text_and_a_urls_secret_stays_out(h
     assert page.count("onerror") == 4 and tags_in(page) == {"h3", "pre", "code"}
 
     evaluation = replace(evaluation, models=(replace(evaluation.models[0], notes=(MARKUP,)),))
-    run, binding = run_folder(recipe, "pretrain"), stage_of(recipe, "pretrain").binding()
+    run, binding = train_folder(recipe, "pretrain"), stage_of(recipe, "pretrain").binding()
     binding.settings["pretrain.prefill"] = MARKUP
     binding.inputs["pretrain.dataset"] = Input("https://me:hunter2@host/chats.jsonl?token=hunter2", "")
     run.store.delete(run.key("settings.json"))

@@ -15,7 +15,7 @@ from support import build_mixture, cli, command, project, snapshot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokenloom.configs.evaluate import EvaluateBlock
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
 from tokenloom.tasks.evaluate.prompts import PromptBuilder
 from tokenloom.tasks.export.gguf import export_gguf
@@ -77,7 +77,9 @@ def test_a_continued_smollm2_runs_alike_in_llama_cpp(tmp_path):
     build_mixture(recipe := project(tmp_path, *given))
     list(train(pretrain_job(recipe)))
     cli("export", "recipe.yaml", *(f"--set={each}" for each in given), "--gguf", "m.gguf", cwd=tmp_path)
-    assert_runs_alike(tmp_path / "m.gguf", f"{run_folder(recipe, 'pretrain').location}/model", "Add 2 and 3.", AWKWARD)
+    assert_runs_alike(
+        tmp_path / "m.gguf", f"{train_folder(recipe, 'pretrain').location}/model", "Add 2 and 3.", AWKWARD
+    )
 
 
 @pytest.mark.server
@@ -85,7 +87,7 @@ def test_a_new_default_model_writes_the_same_greedy_text_here_in_transformers_an
     given = ["model={layers: 2, width: 64, heads: 4}", "mixture.seq_len=128", "model.kv_heads=2"]
     build_mixture(recipe := project(tmp_path, *given, "pretrain.batch_rows=null", "pretrain.learning_rate=null"))
     list(train(pretrain_job(recipe)))
-    folder, prompt = run_folder(recipe, "pretrain"), "def f7(x):\n    return"
+    folder, prompt = train_folder(recipe, "pretrain"), "def f7(x):\n    return"
     assert_runs_alike(exported(folder, tmp_path), model := f"{folder.location}/model", prompt)
     theirs, ids = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)(prompt).input_ids
     expected = theirs.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)[0, len(ids) :].tolist()
@@ -113,7 +115,7 @@ def test_llama_cpps_infill_prompt_has_the_form_of_a_repository_in_pretraining(tm
     build_mixture(recipe := project(tmp_path, "pretrain.stop_after_tokens=1"))
     list(train(pretrain_job(recipe)))
     context = [{"filename": "a.py", "text": "x = 1\n"}]
-    with llama_server(exported(run_folder(recipe, "pretrain"), tmp_path), "-b", 32) as ask:
+    with llama_server(exported(train_folder(recipe, "pretrain"), tmp_path), "-b", 32) as ask:
         prompt = ask("/infill", input_prefix="y = ", input_suffix="\n", input_extra=context, n_predict=0)["prompt"]
     assert prompt.endswith("x = 1\n<|file_sep|>filename\n<|fim_prefix|>y = <|fim_suffix|>\n<|fim_middle|>")
 
@@ -122,7 +124,7 @@ def test_llama_cpps_infill_prompt_has_the_form_of_a_repository_in_pretraining(tm
 def test_llama_cpps_infill_gets_the_prompt_that_evaluate_scores(tmp_path):
     build_mixture(recipe := project(tmp_path, "mixture.seq_len=128", "pretrain.stop_after_tokens=1"))
     list(train(pretrain_job(recipe)))
-    ours, deepseek = run_folder(recipe, "pretrain"), Pretrained(str(build(tmp_path / "model", "DeepSeek-Coder")))
+    ours, deepseek = train_folder(recipe, "pretrain"), Pretrained(str(build(tmp_path / "model", "DeepSeek-Coder")))
     for number, source in enumerate([ours, deepseek]):
         (folder := tmp_path / str(number)).mkdir()
         with llama_server(exported(source, folder), "-b", 64) as ask:

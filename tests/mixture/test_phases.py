@@ -7,7 +7,7 @@ import pytest
 from support import build_mixture, exact_digest, project, read_rows, stream_of
 
 from tokenloom.errors import ChangedError, DataError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.mixture.clean import clean, plan_cleaning
 from tokenloom.tasks.mixture.trace import Tracer
 from tokenloom.tasks.reports.plan import Gpu, plan_lines
@@ -58,7 +58,7 @@ def test_training_takes_every_token_and_records_the_scheduler_of_its_phase(built
     recipe = resolve(built[1])
     stage_of(recipe, "pretrain").bind()
     list(train(pretrain_job(recipe)))
-    folder = run_folder(recipe, "pretrain")
+    folder = train_folder(recipe, "pretrain")
     assert (folder.model().standing.step, folder.model().standing.tokens) == (10, {"code": 1801, "web": 1700})
     assert folder.checkpoint(5).standing.scheduler["consumed"] == {"code": 3 * 48, "web": 5 * 48}
 

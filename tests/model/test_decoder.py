@@ -3,14 +3,14 @@ import torch
 from decoders import decoder, logits
 from transformers import AutoModelForCausalLM
 
-from tokenloom.storage.runs import RunFolder, TrainState
+from tokenloom.storage.runs import TrainFolder, TrainState
 from tokenloom.storage.store import Store
 from tokenloom.tasks.model.weights import dump_weights, read_decoder
 
 
 @pytest.mark.parametrize("changes", [{}, {"tie_embeddings": False, "kv_heads": 4, "rope_theta": 50.0}])
 def test_transformers_loads_the_folder_and_gives_our_logits(tmp_path, changes):
-    model, folder = decoder(**changes), RunFolder.at(Store(str(tmp_path)), "run", "pretrain")
+    model, folder = decoder(**changes), TrainFolder.at(Store(str(tmp_path)), "run", "pretrain")
     folder.write_model(
         TrainState(), {"config.json": model.config.to_config(0, 0), "model.safetensors": dump_weights(model)}
     )

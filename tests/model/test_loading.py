@@ -15,7 +15,7 @@ from support import build_mixture, project, write_jsonl
 from tokenizers import Tokenizer
 
 from tokenloom import RecipeError, load_recipe
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.stages.checks import preflight
@@ -89,7 +89,7 @@ def test_pretraining_continues_a_loaded_model_in_its_own_tokens_and_exports_its_
     build_mixture(recipe)
     stage_of(recipe, "pretrain").bind()
     list(train(pretrain_job(recipe)))
-    folder, start = run_folder(recipe, "pretrain"), read_decoder(Pretrained(recipe.model.load))
+    folder, start = train_folder(recipe, "pretrain"), read_decoder(Pretrained(recipe.model.load))
     assert 0 < (read_decoder(folder).head - start.head).abs().max() < 0.02
     assert_same_logits(folder, f"{folder.location}/model", list(range(40)))
     assert read_decoder(folder).config.family == "qwen3"
@@ -139,7 +139,7 @@ def test_a_models_own_bos_opens_each_document_in_training_and_in_every_file_of_t
         opens = batch.ids[:, :-1] == end
         assert opens.any() and (batch.inputs[opens] == bos).all() and bos not in batch.ids
     list(train(job))
-    folder = f"{run_folder(recipe, 'pretrain').location}/model"
+    folder = f"{train_folder(recipe, 'pretrain').location}/model"
     theirs, loaded = (
         transformers.AutoTokenizer.from_pretrained(folder),
         transformers.LlamaForCausalLM.from_pretrained(folder),
@@ -147,7 +147,7 @@ def test_a_models_own_bos_opens_each_document_in_training_and_in_every_file_of_t
     assert theirs("x")["input_ids"][0] == theirs.bos_token_id == loaded.config.bos_token_id == bos
     assert (loaded.generation_config.bos_token_id, loaded.config.eos_token_id) == (bos, end)
     assert (
-        read_prompter(run_folder(recipe, "pretrain")).encode("x")[0]
+        read_prompter(train_folder(recipe, "pretrain")).encode("x")[0]
         == StageModel(recipe, "sft").prompter.encode("x")[0]
         == bos
     )
@@ -161,7 +161,7 @@ def test_added_fim_tokens_start_from_their_names_unless_the_stage_started_withou
     given = "mixture=null", "pretrain=null", f"model.load={folder}", f"sft.dataset.files={tmp_path}/chats.jsonl"
     new, old = (project(tmp_path, *given, f"name={name}") for name in ("new", "old"))
     stage_of(new, "sft").bind()
-    run_folder(old, "sft").bind(replace(run_folder(new, "sft").binding(), fim_spellings={}))
+    train_folder(old, "sft").bind(replace(train_folder(new, "sft").binding(), fim_spellings={}))
 
     model = StageModel(new, "sft")
     before, after = (load_model(train_setup(StageModel(each, "sft")), 0) for each in (old, new))

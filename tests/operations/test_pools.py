@@ -36,7 +36,7 @@ from tokenloom.flows.runtime.forms import as_text, as_typed
 from tokenloom.storage.locks import Lease
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.records import read_record, write_record
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.stages.registry import stage_of
 
 SECRET = "a-secret-that-nobody-may-see"
@@ -206,7 +206,7 @@ class Gate:
 
 def test_a_cancel_reaches_the_stage_and_leaves_no_process(site, world):
     build_mixture(recipe := site.deploy("name=stopped", *FEWER_STAGES))
-    site.proxy.fault = gate = Gate(run_folder(recipe, "pretrain"), 1)
+    site.proxy.fault = gate = Gate(train_folder(recipe, "pretrain"), 1)
     run = world.start("run/stopped")
     poll(gate.reached.is_set)
     world.cancel(run)
@@ -215,7 +215,7 @@ def test_a_cancel_reaches_the_stage_and_leaves_no_process(site, world):
     gate.opened.set()
     assert [world.ended(each)["state_name"] for each in (run, child)] == ["Cancelled", "Cancelled"]
     poll(lambda: not processes_below(*site.workers.values()) and not processes_of(child))
-    assert run_folder(recipe, "pretrain").checkpoint_steps() and not stage_of(recipe, "pretrain").is_done()
+    assert train_folder(recipe, "pretrain").checkpoint_steps() and not stage_of(recipe, "pretrain").is_done()
 
 
 def evict(run, how):
@@ -284,5 +284,5 @@ def test_an_evicted_run_ends_with_no_help_and_with_the_weights_of_an_undisturbed
     undisturbed = project(site.home, "name=evicted", *settings)
     assert exact_digest(recipe) == exact_digest(undisturbed)
     for stage in recipe.model_stages:
-        weights = [run_folder(each, stage).model().files["model.safetensors"] for each in (recipe, undisturbed)]
+        weights = [train_folder(each, stage).model().files["model.safetensors"] for each in (recipe, undisturbed)]
         assert weights[0] == weights[1]

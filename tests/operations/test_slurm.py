@@ -13,7 +13,7 @@ from manual import examples
 from support import build_mixture, cli, command, exact_digest, project, wait_for, write_project
 
 from benchmarks.services.processes import Server
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.train.slurm import placed_by_slurm
 
 CONFIG = """
@@ -113,7 +113,7 @@ def test_a_warned_job_of_two_tasks_requeues_itself_and_ends_like_an_unbroken_run
     slurm("scancel", "--signal=TERM", job)  # as --signal does before the time limit
     wait_for(lambda: "PENDING" in slurm("squeue", "-ho%T") or not is_queued(job), every=0.2)
     warned, whole = (
-        run_folder(project(tmp_path, *settings, f"name={name}"), "pretrain") for name in ("warned", "whole")
+        train_folder(project(tmp_path, *settings, f"name={name}"), "pretrain") for name in ("warned", "whole")
     )
     assert warned.checkpoint_steps() and not warned.model(), output()
     # Now, since Slurm refuses to start a job again in the second in which it was requeued.

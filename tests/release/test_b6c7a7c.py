@@ -11,7 +11,7 @@ from support import build_mixture, cli, exact_digest, snapshot
 
 import tokenloom
 from tokenloom.storage.batches import BatchFolder
-from tokenloom.storage.runs import read_part, read_prepared, run_folder
+from tokenloom.storage.runs import read_part, read_prepared, train_folder
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.verify import verify
@@ -79,19 +79,19 @@ def test_its_pretraining_goes_on_to_the_same_weights(store):
 
 def test_its_sft_packs_the_same_rows_and_starts_on_the_same_losses(store):
     def rows(recipe):
-        folder = run_folder(recipe, "sft")
+        folder = train_folder(recipe, "sft")
         return [read_part(folder, part).ids.values.tolist() for part in read_prepared(folder).parts]
 
     pack_conversations(recipe := only_started(store / "runs/tiny/sft"))
     assert rows(recipe) == rows(load())
     untrained = next(train(sft_job(recipe))).values["held_out_loss/answers"]
-    assert untrained == pytest.approx(run_folder(load(), "sft").model().standing.held_out[0].values["answers"])
+    assert untrained == pytest.approx(train_folder(load(), "sft").model().standing.held_out[0].values["answers"])
 
 
 @pytest.mark.usefixtures("api")
 def test_its_rl_poses_the_same_problems_gives_the_same_rewards_and_ends_on_the_same_weights(store):
     def batches(recipe):
-        folders = [BatchFolder.training(run_folder(recipe, "rl"), batch) for batch in range(3)]
+        folders = [BatchFolder.training(train_folder(recipe, "rl"), batch) for batch in range(3)]
         return [([each.prompt_ids for each in folder.trajectories()], folder.update().reward) for folder in folders]
 
     recipe = only_started(store / "runs/tiny/rl", "trajectories.parquet")

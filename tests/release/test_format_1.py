@@ -14,7 +14,7 @@ import tokenloom
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.evaluate.generate import generate_text
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.mixture.tokenize import SharedInputs, UnitJob
@@ -84,7 +84,7 @@ def test_a_killed_mixture_is_finished_from_its_pieces(home):
 
 def test_killed_pretraining_goes_on_to_the_weights_of_the_unbroken_run(home):
     recipe = load_recipe("early.yaml")
-    stored = run_folder(recipe, "pretrain").newest_step()
+    stored = train_folder(recipe, "pretrain").newest_step()
     assert stored and next(train(pretrain_job(recipe))).step == stored + 1
     list(train(pretrain_job(recipe)))
     ours, theirs = (load_file(home / f"store/runs/{run}/pretrain/model/model.safetensors") for run in ("early", "tiny"))
@@ -102,7 +102,7 @@ def test_killed_rl_goes_on_from_its_stored_batches(home):
     assert stored.items() <= snapshot(home).items()
 
     def posed(run):
-        folder = run_folder(load_recipe(run), "rl")
+        folder = train_folder(load_recipe(run), "rl")
         batches = (BatchFolder.training(folder, batch).trajectories() for batch in range(6))
         return [(each.problem, each.prompt_ids) for batch in batches for each in batch]
 

@@ -7,7 +7,7 @@ from support import project, write_jsonl
 
 from tokenloom import RecipeError
 from tokenloom.storage.batches import Allowance
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.data.problems import ProblemParser
 from tokenloom.tasks.rl.problems import count_problems, load_problems, omissions
@@ -49,7 +49,7 @@ def recipe_of(tmp_path, has_landlock):
 
 @pytest.fixture
 def load(trained):
-    prompter = read_prompter(run_folder(project(trained), "pretrain"))
+    prompter = read_prompter(train_folder(project(trained), "pretrain"))
     return lambda recipe: load_problems(recipe.rl, prompter, 1000, 0, screening_of(recipe))
 
 
@@ -104,7 +104,7 @@ def test_a_problems_limits_follow_from_its_reference_and_are_stored(recipe_of, l
 def test_a_stage_that_a_release_began_keeps_its_limits_and_its_problems(recipe_of, load):
     recipe = recipe_of(records := [WRONG_TEST, *STUBBED, *LEAKING], "rl.check_references=true")
     settings = {"rl.check_references": True, "rl.sandbox.cpu_seconds": 3.0, "rl.sandbox.memory_mb": 512}
-    run_folder(recipe, "rl").bind(Binding(settings, {}))
+    train_folder(recipe, "rl").bind(Binding(settings, {}))
     freeze_screening(recipe := resolve(recipe))
     assert (recipe.rl.sandbox.cpu_seconds, recipe.rl.sandbox.packages, recipe.rl.sandbox.edition) == (3, [], 1)
     assert len(load(recipe).training) == len(records) - 1

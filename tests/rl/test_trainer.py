@@ -322,7 +322,7 @@ def test_batches_without_advantage_keep_the_weights_and_then_stop_the_run(job):
 def run_batches(job, batches):
     """Goes on as the flow does, with each rollout as late as the graph allows. Returns the trainer."""
     first, trainer = job.setup.folder.steps_taken(), trainer_of(job)
-    trainer.replay(first)
+    trainer.catch_up(first)
     for batch in range(first, batches):
         store_batch(job, batch, sampled(job, version=max(0, batch - job.max_lag), number=batch))
         trainer.train(batch)
@@ -333,7 +333,7 @@ def run_batches(job, batches):
 @pytest.mark.parametrize(
     ("max_lag", "every", "kept"), [(0, 3, [6, 7]), (2, 3, [3, 6, 7]), (2, 1, [5, 6, 7]), (1, 20, [7])]
 )
-def test_a_run_stopped_after_any_batch_replays_to_the_weights_of_an_unbroken_one(job, restarted, max_lag, every, kept):
+def test_a_run_stopped_after_any_batch_catches_up_to_an_unbroken_ones_weights(job, restarted, max_lag, every, kept):
     whole = restarted(job, max_lag=max_lag, checkpoint_every=every)
     run_batches(whole, 7).export(7, [])
     for batches in range(1, 8):
@@ -355,7 +355,7 @@ def test_the_sampler_gets_a_version_in_its_own_precision_and_not_from_the_store(
     assert set(sampled(job, version=3)[0].versions) == {3}
 
 
-def test_a_damaged_checkpoint_is_named_and_once_deleted_is_replayed(job, restarted):
+def test_a_damaged_checkpoint_is_named_and_once_deleted_is_made_again(job, restarted):
     run_batches(job, 3)
     folder = job.setup.folder
     whole, key = folder.checkpoint(3), folder.checkpoint_key(3, "optimizer.safetensors")

@@ -16,7 +16,7 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.configs.settings import as_data
 from tokenloom.errors import ChangedError
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.storage.samples import sample_folder
 from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.model.samples import Sample
@@ -117,9 +117,9 @@ def test_a_killed_stage_resumes_to_the_same_answers_and_a_student_with_another_t
     assert len(samples) == 18 * 6 and {each.passed for each in samples} == {True, False}
     assert {"draw-0", "keep"} <= api.task_runs("student-sample").keys()
 
-    sft, rl = lineage(run_folder(recipe, "rl"), run_folder(recipe, "rl").model())
+    sft, rl = lineage(train_folder(recipe, "rl"), train_folder(recipe, "rl").model())
     assert (
-        sft.folder.model().files["tokenizer.json"] != run_folder(project(home), "sft").model().files["tokenizer.json"]
+        sft.folder.model().files["tokenizer.json"] != train_folder(project(home), "sft").model().files["tokenizer.json"]
     )
     taught = {text.split()[1]: text.split()[-1] for text in trained_texts(sft)}
     solved = {list(WANTED)[int(each.task_id)] for each in samples if each.passed}

@@ -21,7 +21,7 @@ from benchmarks.services.s3 import endpoint
 from tokenloom.errors import DataError, RecipeError, TransientError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.retry import StoreError, s3_fault
-from tokenloom.storage.runs import RunFolder, TrainState
+from tokenloom.storage.runs import TrainFolder, TrainState
 from tokenloom.storage.s3 import PART_BYTES
 from tokenloom.storage.store import Checksum, Store
 from tokenloom.tasks.common.tasks import retries_for
@@ -115,7 +115,7 @@ def test_deleting_a_folder_takes_its_keys_literally(store):
 
 
 def test_an_emptied_folder_that_the_server_still_shows_holds_nothing(bucket):
-    folder = RunFolder.at(store := Store(bucket), "run", "sft")
+    folder = TrainFolder.at(store := Store(bucket), "run", "sft")
     store.fs.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key=f"{folder.folder}/")
     assert (store.keys(folder.folder), folder.set_aside()) == ([], None)
 
@@ -149,7 +149,7 @@ def test_a_file_that_cannot_be_removed_is_reported_and_does_not_end_training(tmp
             raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), path)
         unlink(path, dir_fd=dir_fd)
 
-    folder = RunFolder.at(Store(str(tmp_path)), "run", "pretrain")
+    folder = TrainFolder.at(Store(str(tmp_path)), "run", "pretrain")
     with monkeypatch.context() as patch:
         patch.setattr(os, "unlink", busy)
         for step in (1, 2):

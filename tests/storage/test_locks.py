@@ -13,7 +13,7 @@ from support import build_mixture, project, wait_for
 from tokenloom.storage import locks
 from tokenloom.storage.records import read_record, write_record
 from tokenloom.storage.retry import StoreError
-from tokenloom.storage.runs import RunFolder, TrainState
+from tokenloom.storage.runs import TrainFolder, TrainState
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.workers import WorkerGroup
@@ -151,8 +151,8 @@ def no_heartbeat(monkeypatch):
 @pytest.mark.usefixtures("no_heartbeat")
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_run_that_lost_its_lease_changes_nothing_from_any_process(bucket, shared):
-    folder = RunFolder.at(store := Store(bucket), "a", "sft")  # made before the lease, as a flow's are
-    with WorkerGroup("writer", "tokenloom.storage.runs:RunFolder", store, folder.folder) as child:
+    folder = TrainFolder.at(store := Store(bucket), "a", "sft")  # made before the lease, as a flow's are
+    with WorkerGroup("writer", "tokenloom.storage.runs:TrainFolder", store, folder.folder) as child:
         with locks.lock(store, folder.folder, shared):
             folder.bind(Binding({}, {}))
             child.call("write_checkpoint", TrainState(1), {"weights": b"1"}, 1)
@@ -208,7 +208,7 @@ def test_a_trainer_whose_lease_is_taken_leaves_no_checkpoint_metrics_or_failure_
 
 
 def test_a_checkpoint_spares_a_later_one_that_is_being_written(store):
-    folder = RunFolder.at(store, "a", "sft")
+    folder = TrainFolder.at(store, "a", "sft")
     store.write(theirs := folder.checkpoint_key(9, "weights"), b"9")
     folder.write_checkpoint(TrainState(5), {"weights": b"5"}, keep=1)
     assert store.exists(theirs)

@@ -9,7 +9,7 @@ import pytest
 
 from tokenloom.errors import DamagedError, RecipeError, TokenloomError
 from tokenloom.storage.records import fingerprint, read_record, read_table, write_table
-from tokenloom.storage.runs import RunFolder, TrainState
+from tokenloom.storage.runs import TrainFolder, TrainState
 from tokenloom.storage.stages import Binding, Failure
 from tokenloom.storage.store import Checksum, Store
 
@@ -59,7 +59,7 @@ def test_a_missing_bucket_is_explained(s3_server):
 
 
 def test_a_save_that_dies_keeps_the_checkpoints_before_it(store):
-    folder = RunFolder.at(store, "run", "pretrain")
+    folder = TrainFolder.at(store, "run", "pretrain")
     for step in (1, 2, 3):
         folder.write_checkpoint(TrainState(step), {"weights": bytes([step])}, keep=2)
     with pytest.raises(TypeError):
@@ -69,11 +69,11 @@ def test_a_save_that_dies_keeps_the_checkpoints_before_it(store):
 
 
 def test_setting_a_stage_aside_keeps_all_of_it_and_spares_its_neighbour(store):
-    folder, neighbour = RunFolder.at(store, "run", "sft"), RunFolder.at(store, "run", "sft2")
+    folder, neighbour = TrainFolder.at(store, "run", "sft"), TrainFolder.at(store, "run", "sft2")
     for each in (folder, neighbour):
         each.bind(Binding({"seed": 1}, {}))
         each.write_model(TrainState(5), {"weights": b"w"})
-    aside = RunFolder(Store(folder.set_aside()), "")
+    aside = TrainFolder(Store(folder.set_aside()), "")
     assert (folder.binding(), folder.model(), folder.set_aside()) == (None, None, None)
     assert aside.store.keys("") == ["model/tokenloom.json", "model/weights", "settings.json"]
     assert neighbour.read_model("weights") == {"weights": b"w"}

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from support import build_mixture, project
 
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job
@@ -29,7 +29,7 @@ def named(home):
 def copy_checkpoint():
     def copy(source, target, step):
         shutil.copytree(
-            *(f"{run_folder(each, 'pretrain').location}/checkpoints/step-{step:08d}" for each in (source, target))
+            *(f"{train_folder(each, 'pretrain').location}/checkpoints/step-{step:08d}" for each in (source, target))
         )
 
     return copy

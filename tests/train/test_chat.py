@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from tokenloom import RecipeError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.chat import Prompter, TemplateRefuses
 from tokenloom.tasks.data.conversations import Turn
 from tokenloom.tasks.data.template import Template
@@ -63,7 +63,7 @@ TEXTS = st.lists(st.sampled_from(["\n", " ", "  ", "\t", "a", "return x", "é", 
 
 @pytest.fixture(scope="module")
 def vocabulary(home):
-    return read_prompter(run_folder(project(home), "pretrain")).vocabulary
+    return read_prompter(train_folder(project(home), "pretrain")).vocabulary
 
 
 def chatting(vocabulary, source=None):
@@ -181,13 +181,13 @@ def test_smollm2_keeps_its_template_which_has_no_marks_and_pads_with_its_end_of_
 
 
 def test_a_loaded_template_outlasts_pretraining_unless_the_stage_asks_for_chatml(home, tmp_path):
-    model = shutil.copytree(f"{run_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
+    model = shutil.copytree(f"{train_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
     config = {"chat_template": TEMPLATES["trimming"], "bos_token": {"__type": "AddedToken", "content": "<|repo_name|>"}}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
     given = [f"model.load={model}", f"mixture.tokenizer.load={model}", "sft.dataset.files=none.jsonl"]
     build_mixture(recipe := project(tmp_path, *given, "pretrain.stop_after_tokens=1"))
     list(train(pretrain_job(recipe)))
-    assert not read_prompter(run_folder(recipe, "pretrain")).chat
+    assert not read_prompter(train_folder(recipe, "pretrain")).chat
     own, chatml = (
         StageModel(each, "sft").prompter for each in (recipe, project(tmp_path, *given, "sft.chat_template=chatml"))
     )

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from tokenloom import RecipeError, TokenloomError
 from tokenloom.errors import DamagedError
-from tokenloom.storage.runs import RunFolder, read_metrics, run_folder
+from tokenloom.storage.runs import TrainFolder, read_metrics, train_folder
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
@@ -27,7 +27,7 @@ def steps_of(recipe):
 
 
 def folder_of(recipe):
-    return run_folder(recipe, "pretrain")
+    return train_folder(recipe, "pretrain")
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_a_checkpoint_that_cannot_be_stored_fails_the_run(named, monkeypatch):
     def refuse(*_):
         raise TokenloomError("The disk is full.")
 
-    monkeypatch.setattr(RunFolder, "write_checkpoint", refuse)
+    monkeypatch.setattr(TrainFolder, "write_checkpoint", refuse)
     with pytest.raises(TokenloomError, match="disk is full"):
         steps_of(named("full"))
     assert not folder_of(named("full")).model()

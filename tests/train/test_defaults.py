@@ -9,7 +9,7 @@ from support import build_mixture, project
 
 from tokenloom.configs.rl import RlBlock
 from tokenloom.errors import ChangedError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import Decoder
@@ -68,7 +68,7 @@ def test_what_was_chosen_for_all_of_the_data_is_stored_and_outlives_the_rule(tmp
     build_mixture(recipe := project(tmp_path, *UNSET, "mixture.total_tokens=all", "mixture.seq_len=256"))
     (stage := stage_of(recipe, "pretrain")).bind()
     *_, last = train(job := pretrain_job(recipe))
-    settings = run_folder(recipe, "pretrain").binding().settings
+    settings = train_folder(recipe, "pretrain").binding().settings
     assert settings["pretrain.batch_rows"] == job.loader.batch_rows == defaults.batch_rows(last.values["tokens"], 256)
     assert settings["pretrain.learning_rate"] == job.setup.optimizer.learning_rate
     assert not stage.notices()

@@ -1,7 +1,7 @@
 import pytest
 
 from tokenloom import TokenloomError
-from tokenloom.storage.runs import LossTrend, Measurement, run_folder
+from tokenloom.storage.runs import LossTrend, Measurement, train_folder
 from tokenloom.tasks.train.divergence import ends_worse, next_trend, stays_high
 from tokenloom.tasks.train.engine import Engine
 from tokenloom.tasks.train.loop import train
@@ -44,7 +44,7 @@ def test_a_run_whose_learning_rate_is_far_too_high_fails_early_and_exports_nothi
     recipe = named("blown-up", "pretrain.learning_rate=6")
     with pytest.raises(TokenloomError, match=r"diverged at step \d: the loss rose.*Lower pretrain.learning_rate"):
         list(train(pretrain_job(recipe)))
-    assert not run_folder(recipe, "pretrain").model()
+    assert not train_folder(recipe, "pretrain").model()
 
 
 def test_no_checkpoint_of_a_diverging_run_takes_the_place_of_a_sound_one(named, monkeypatch):
@@ -58,4 +58,4 @@ def test_no_checkpoint_of_a_diverging_run_takes_the_place_of_a_sound_one(named, 
     monkeypatch.setattr(Engine, "step", spoiling)
     with pytest.raises(TokenloomError, match="diverged at step 9"):
         list(train(pretrain_job(recipe)))
-    assert run_folder(recipe, "pretrain").checkpoint_steps() == [8, 9]
+    assert train_folder(recipe, "pretrain").checkpoint_steps() == [8, 9]

@@ -13,7 +13,7 @@ from support import is_alive, wait_for
 
 from benchmarks.services.processes import free_ports
 from tokenloom import RecipeError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.common.workers import WorkerFailed
 from tokenloom.tasks.train import distributed
 from tokenloom.tasks.train.config import Topology
@@ -50,7 +50,7 @@ def assert_agree(found, alone):
 
 
 def model_of(recipe):
-    return run_folder(recipe, "pretrain").model()
+    return train_folder(recipe, "pretrain").model()
 
 
 def trainers(besides):
@@ -123,7 +123,7 @@ def test_leaving_while_two_ranks_train_lets_them_store_a_checkpoint(run_of):
         training = task.submit(lambda: [steps.append(each.step) for each in ranks.stream(pretrain_job(recipe))])
         wait_for(lambda: steps or training.done())
     assert isinstance(training.exception(), Stopped)
-    assert len(run_folder(recipe, "pretrain").checkpoint_steps()) == 1 and not model_of(recipe)
+    assert len(train_folder(recipe, "pretrain").checkpoint_steps()) == 1 and not model_of(recipe)
     assert [line.text.partition(" on ")[0] for line in lines] == ["Training from step 0: 2 ranks under DDP"]
 
 

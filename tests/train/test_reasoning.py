@@ -19,7 +19,7 @@ from tokenloom import RecipeError, load_recipe
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.training import SftBlock
 from tokenloom.storage.mixtures import DataFile
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.chat import Chat
 from tokenloom.tasks.data.conversations import SftParser, Turn
 from tokenloom.tasks.data.dataset import DatasetConfig, UnusedField
@@ -283,7 +283,7 @@ def test_a_model_tuned_under_qwen3s_template_reasons_calls_a_tool_and_stops_by_e
     recipe = tuning(tmp_path, "qwen3", records, epochs=150, learning_rate=1e-2, precision="fp32")
     pack_conversations(recipe)
     list(train(sft_job(recipe)))
-    folder = Path(run_folder(recipe, "sft").location, "model")
+    folder = Path(train_folder(recipe, "sft").location, "model")
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
 
     def answer(request, tools=None):

@@ -19,7 +19,7 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.training import ModelBlock
 from tokenloom.errors import ChangedError, DataError
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import read_part, run_folder, write_prepared
+from tokenloom.storage.runs import read_part, train_folder, write_prepared
 from tokenloom.tasks.common.rng import chance
 from tokenloom.tasks.data.conversations import Turn
 from tokenloom.tasks.data.mixing import is_held_out, mixed
@@ -74,7 +74,7 @@ def small_parts(monkeypatch):
 
 @pytest.fixture(scope="module")
 def decode(home):
-    return read_prompter(run_folder(project(home), "pretrain")).vocabulary.decode
+    return read_prompter(train_folder(project(home), "pretrain")).vocabulary.decode
 
 
 def answers_in(batches, decode):
@@ -109,13 +109,13 @@ def test_sorted_conversations_are_shuffled_over_all_parts(tuning, tmp_path, deco
 
 
 def test_packed_examples_do_not_see_each_other_even_where_no_end_of_text_parts_them(tuning, home, tmp_path):
-    model = shutil.copytree(f"{run_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
+    model = shutil.copytree(f"{train_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
     (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
     recipe = tuning(chats(tmp_path / "a.jsonl", range(9)), "holdout=0")
     loaded = {"model": ModelBlock(load=str(model)), "sft": recipe.sft.model_copy(update={"start": None})}
     recipe = recipe.model_copy(update=loaded)
     pack_conversations(recipe)
-    batch, decoder = sft_job(recipe).loader.batch(0), read_decoder(run_folder(project(home), "pretrain"))
+    batch, decoder = sft_job(recipe).loader.batch(0), read_decoder(train_folder(project(home), "pretrain"))
     ids, positions = torch.tensor(batch.ids[:1, :-1]), torch.tensor(batch.positions[:1])
     _, start, end, *_ = np.flatnonzero(batch.positions[0] == 0)
     assert (ids[0, start:end] == 0).sum() == 2
@@ -201,14 +201,14 @@ def test_max_steps_ends_the_stage_within_an_epoch_and_the_schedule_spans_those_s
     pack_conversations(recipe := tuning(chats(tmp_path / "a.jsonl", range(150)), "max_steps=3", "warmup=0"))
     rates = [each.values["learning_rate"] for each in list(train(sft_job(recipe)))[1:]]
     assert rates == pytest.approx([0.0078, 0.55 * 0.0078, 0.00078])
-    assert run_folder(recipe, "sft").model().standing.step == planned_steps(recipe, "sft") == 3
+    assert train_folder(recipe, "sft").model().standing.step == planned_steps(recipe, "sft") == 3
 
 
 def test_replay_has_its_share_of_the_tokens_all_supervised_and_its_own_held_out_loss(tuning, home, tmp_path, decode):
     files, replay = chats(tmp_path / "a.jsonl", range(150)), f"replay.dataset.files={home}/web.jsonl"
     prepared = pack_conversations(recipe := tuning(files, replay, "replay.share=25%", "epochs=1"))
     loader = sft_job(recipe).loader
-    rows = [read_part(run_folder(recipe, "sft"), part) for part in prepared.training]
+    rows = [read_part(train_folder(recipe, "sft"), part) for part in prepared.training]
     examples = [
         (decode(ids), supervised)
         for part in rows
@@ -246,7 +246,7 @@ def test_replay_leaves_out_what_the_mixture_held_out(tuning, home, tmp_path, sou
 
 @pytest.fixture
 def long_context(tuning, home, tmp_path):
-    model = shutil.copytree(f"{run_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
+    model = shutil.copytree(f"{train_folder(project(home), 'pretrain').location}/model", tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 9000}))
 
@@ -324,7 +324,7 @@ def test_credentials_are_left_out_of_conversations_and_replay_and_never_shown(tu
 def test_a_new_run_gets_rows_of_4096_tokens_to_begin_with_and_a_stored_one_keeps_its_own(tuning, tmp_path):
     recipe = tuning(chats(tmp_path / "a.jsonl", range(9)))
     assert [row_length(recipe, "sft", context) for context in (48, 131_072)] == [48, 4096]
-    write_prepared(run_folder(recipe, "sft"), replace(pack_conversations(recipe), seq_len=32_768))
+    write_prepared(train_folder(recipe, "sft"), replace(pack_conversations(recipe), seq_len=32_768))
     assert row_length(recipe, "sft", 131_072) == sft_job(recipe).loader.seq_len == 32_768
     assert row_length(recipe, "sft", 131_072, anew=True) == 4096
 
@@ -336,7 +336,7 @@ def test_rl_mixes_its_sets_by_weight_and_skips_bad_problems_if_told_to(named, ho
     recipe = named(
         "mixed", f"rl.dataset.mix={{sums: {{files: {tmp_path}/a.jsonl, weight: 3}}, code: {more}}}", "rl.holdout=0"
     )
-    problems = load_problems(recipe.rl, read_prompter(run_folder(project(home), "pretrain")), 1000, 0)
+    problems = load_problems(recipe.rl, read_prompter(train_folder(project(home), "pretrain")), 1000, 0)
     assert [each.problem.name for each in problems.training] == [*(f"sums/{n}" for n in range(12)), *["code/0"] * 4]
     assert problems.tallies["code"].dropped == {"no known layout": 1}
 
@@ -345,7 +345,7 @@ def test_rl_poses_a_list_of_messages_and_a_system_field_alike(named, home, tmp_p
     turns = [{"role": "system", "content": "End with ####."}, {"role": "user", "content": "1 + 1?"}]
     records = [{"prompt": turns, "answer": "2"}, {"system": "End with ####.", "prompt": "1 + 1?", "answer": "2"}]
     recipe = named("told", f"rl.dataset.files={write_jsonl(tmp_path / 'a.jsonl', records)}", "rl.holdout=0")
-    prompter = replace(read_prompter(run_folder(project(home), "pretrain")), chat=True)
+    prompter = replace(read_prompter(train_folder(project(home), "pretrain")), chat=True)
     asked = "<|im_start|>system\nEnd with ####.<|im_end|>\n<|im_start|>user\n1 + 1?<|im_end|>\n"
     wanted = f"<|endoftext|>{asked}<|im_start|>assistant\n"
     assert [
@@ -361,7 +361,7 @@ def test_sft_lowers_the_held_out_loss_teaches_the_end_of_turn_and_resumes_exactl
     whole, resumed = (tuning(files, *settings, name=name) for name in "12")
     pack_conversations(whole)
     list(train(sft_job(whole)))
-    folder = run_folder(whole, "sft")
+    folder = train_folder(whole, "sft")
     before, after = (each.values["answers"] for each in folder.model().standing.held_out)
     assert after < 0.5 < 4 < before
 
@@ -372,13 +372,13 @@ def test_sft_lowers_the_held_out_loss_teaches_the_end_of_turn_and_resumes_exactl
         samples = DecoderSampler(read_decoder(model)).sample(requests, Sampling(12, 0, prompter.stop_ids[:1]))
         return sum(sample.stopped for (sample,) in samples)
 
-    assert (ended(run_folder(project(home), "pretrain")), ended(folder)) == (0, 20)
+    assert (ended(train_folder(project(home), "pretrain")), ended(folder)) == (0, 20)
 
     pack_conversations(resumed)
     step = "checkpoints/step-00000050"
-    shutil.copytree(f"{folder.location}/{step}", f"{run_folder(resumed, 'sft').location}/{step}")
+    shutil.copytree(f"{folder.location}/{step}", f"{train_folder(resumed, 'sft').location}/{step}")
     assert next(iter(list(train(sft_job(resumed))))).step == 51
-    assert run_folder(resumed, "sft").model() == folder.model()
+    assert train_folder(resumed, "sft").model() == folder.model()
 
     Path(folder.location, "examples/train-00002.parquet").write_bytes(b"cut")
     (damage,) = verify(whole)[1]

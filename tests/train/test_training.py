@@ -11,7 +11,7 @@ from tokenloom import TokenCreditScheduler, load_recipe
 from tokenloom.errors import DamagedError, RecipeError, TokenloomError, TransientError
 from tokenloom.storage.arrays import Ragged
 from tokenloom.storage.mixtures import MixtureFolder, mixture_folder
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.common.workers import WorkerGroup
 from tokenloom.tasks.model.config import ModelConfig
 from tokenloom.tasks.model.decoder import Decoder
@@ -42,7 +42,7 @@ def test_as_an_input_end_of_text_opens_the_next_document():
 
 def test_the_trainer_ends_on_the_quotas_and_checkpoints_the_schedulers_state(home):
     recipe = project(home)
-    folder = run_folder(recipe, "pretrain")
+    folder = train_folder(recipe, "pretrain")
     standing = folder.finished_model().standing
     assert standing.tokens == {"code": 6001, "web": 2000}
     assert all(standing.held_out[-1].values[name] < standing.held_out[0].values[name] for name in ("code", "web"))
@@ -77,7 +77,7 @@ def test_continued_pretraining_exports_the_longer_of_the_two_contexts(home, seq_
     recipe = project(home, f"name=rows-{seq_len}", f"mixture.seq_len={seq_len}", "pretrain.from=tiny/pretrain")
     build_mixture(recipe)
     list(train(pretrain_job(recipe)))
-    assert read_model_config(run_folder(recipe, "pretrain")).context == context
+    assert read_model_config(train_folder(recipe, "pretrain")).context == context
 
 
 def test_another_tokenizer_is_refused_before_the_mixture_is_built(home):
@@ -138,4 +138,4 @@ def test_quotas_that_are_no_multiple_of_a_row_never_spill_into_a_second_epoch(ho
     recipe = project(home, "name=odd", "mixture.total_tokens=1001", "mixture.seq_len=16")
     build_mixture(recipe)
     assert list(train(pretrain_job(recipe)))[-1].step == 8
-    assert run_folder(recipe, "pretrain").model().standing.tokens == {"code": 751, "web": 250}
+    assert train_folder(recipe, "pretrain").model().standing.tokens == {"code": 751, "web": 250}

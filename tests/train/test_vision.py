@@ -16,7 +16,7 @@ from transformers import AutoProcessor, LlavaForConditionalGeneration
 
 from tokenloom import RecipeError
 from tokenloom.errors import ChangedError
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.evaluate.generate import generate_text
 from tokenloom.tasks.model.sources import read_vision_config
 from tokenloom.tasks.model.vision import read_vision_decoder
@@ -80,7 +80,7 @@ def learned(seeing):
 
 
 def weights(recipe, stage):
-    return safetensors.torch.load_file(f"{run_folder(recipe, stage).location}/model/model.safetensors")
+    return safetensors.torch.load_file(f"{train_folder(recipe, stage).location}/model/model.safetensors")
 
 
 def changed(before, after):
@@ -98,7 +98,7 @@ def test_vlm_trains_only_the_projector_and_vlm_sft_the_decoder_too(learned, home
     assert not changed(start, weights(learned, "vlm"))
     assert changed(weights(learned, "vlm"), weights(learned, "vlm_sft")) == {"language_model", "multi_modal_projector"}
     for stage in ("vlm", "vlm_sft"):
-        before, after = (each.values["answers"] for each in run_folder(learned, stage).model().standing.held_out)
+        before, after = (each.values["answers"] for each in train_folder(learned, stage).model().standing.held_out)
         assert after < before
 
 
@@ -132,7 +132,7 @@ def test_the_export_is_a_llava_model_that_gives_our_ids_pixels_and_logits(seeing
     settings = [f"encoder={encoder}", "from=tiny/pretrain", f"dataset.files={pictures}/two.jsonl", "holdout=0"]
     settings += [f"image_size={28 if kind == DINOV2 else 16}", "train_encoder=true"]
     trained(recipe := seeing(tmp_path.name, "vlm=null", *(f"vlm_sft.{each}" for each in settings)), "vlm_sft")
-    folder, batch = run_folder(recipe, "vlm_sft"), sft_job(recipe, "vlm_sft").loader.batch(0)
+    folder, batch = train_folder(recipe, "vlm_sft"), sft_job(recipe, "vlm_sft").loader.batch(0)
 
     theirs, report = LlavaForConditionalGeneration.from_pretrained(f"{folder.location}/model", output_loading_info=True)
     assert not any(report.values())
@@ -168,9 +168,11 @@ def unbroken(seeing, learned):
 @pytest.mark.slow
 def test_a_run_that_trains_the_encoder_resumes_to_the_same_weights(seeing, learned, unbroken):
     (whole, _), resumed = unbroken, seeing("resumed", *SHORT)
-    shutil.copytree(*(f"{run_folder(each, 'vlm_sft').location}/checkpoints/step-00000005" for each in (whole, resumed)))
+    shutil.copytree(
+        *(f"{train_folder(each, 'vlm_sft').location}/checkpoints/step-00000005" for each in (whole, resumed))
+    )
     assert trained(resumed, "vlm_sft")[0].step == 6
-    assert run_folder(resumed, "vlm_sft").model() == run_folder(whole, "vlm_sft").model()
+    assert train_folder(resumed, "vlm_sft").model() == train_folder(whole, "vlm_sft").model()
     assert "vision_tower" in changed(weights(learned, "vlm"), weights(whole, "vlm_sft"))
 
 

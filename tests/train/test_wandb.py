@@ -3,7 +3,7 @@
 import pytest
 from support import project
 
-from tokenloom.storage.runs import run_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.common.metrics import MetricsLogger
 
 
@@ -17,7 +17,7 @@ def test_a_resumed_stage_keeps_its_id_and_another_or_a_restarted_one_does_not(tm
         with MetricsLogger(folder, [], lambda _: None, "nothing", "trial"):
             return wandb.run.id
 
-    one, twin = (run_folder(project(tmp_path, f"name={name}"), "pretrain") for name in ("one", "twin"))
+    one, twin = (train_folder(project(tmp_path, f"name={name}"), "pretrain") for name in ("one", "twin"))
     first, resumed, other = id_of(one), id_of(one), id_of(twin)
     one.set_aside()
     restarted = id_of(one)

@@ -44,7 +44,7 @@ def _local_path(option: str, given: str) -> Path:
 
 def _export_model(recipe: "Recipe", stage: str | None, file: str) -> None:
     from tokenloom.configs.schema import VISION_STAGES
-    from tokenloom.storage.runs import run_folder
+    from tokenloom.storage.runs import train_folder
     from tokenloom.tasks.model.sources import Pretrained
     from tokenloom.tasks.train.start import Start, finished_stage
     from tokenloom.tasks.train.tokenizer_files import start_prompter
@@ -58,7 +58,7 @@ def _export_model(recipe: "Recipe", stage: str | None, file: str) -> None:
     elif (stage := finished_stage(recipe, stage)) in VISION_STAGES:
         raise RecipeError(f"The {stage} model has a vision encoder, which --gguf cannot write. Export a text model.")
     else:
-        source = run_folder(recipe, stage)
+        source = train_folder(recipe, stage)
     from tokenloom.tasks.export.gguf import export_gguf, modelfile_of
 
     for warning in export_gguf(source, start_prompter(source), f"{recipe.name}-{stage}", path):

@@ -136,14 +136,14 @@ def _print_batch(recipe: "Recipe", batch: int, as_json: bool) -> None:
     import msgspec
 
     from tokenloom.storage.batches import BatchFolder
-    from tokenloom.storage.runs import run_folder
+    from tokenloom.storage.runs import train_folder
     from tokenloom.tasks.rl.admission import groups_behind
     from tokenloom.tasks.train.start import start_of
     from tokenloom.tasks.train.tokenizer_files import start_prompter
 
     if not recipe.rl:
         raise RecipeError("The recipe has no `rl`, and so no batches. Use --step or --row.")
-    run = run_folder(recipe, "rl")
+    run = train_folder(recipe, "rl")
     folder = BatchFolder.training(run, batch)
     with run.store.explain_errors("read"):
         trained = run.steps_taken()
