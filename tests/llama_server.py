@@ -1,15 +1,11 @@
-"""llama.cpp's own server on loopback, compared with `transformers` on the folder that a GGUF file was made from."""
+"""Compares llama.cpp's server with `transformers` on the folder that a GGUF file was made from."""
 
 import re
-import shutil
-from contextlib import closing, contextmanager
 
-import httpx
-import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.services.processes import Server, free_ports
+from benchmarks.services.llama import llama_server
 
 AWKWARD = [
     "def größe(x):\r\n\treturn  x ** 1234567  # isn't I'LL\n\n    \n",
@@ -18,24 +14,6 @@ AWKWARD = [
     "\n  <|im_start|>x<|fim_prefix|> 3.14e-10",
 ]
 NEW_TOKENS = 12
-
-
-@contextmanager
-def llama_server(file, *options):
-    if not shutil.which("llama-server"):
-        pytest.skip("needs `llama-server` on PATH (conda-forge: llama.cpp)")
-    (port,) = free_ports(1)
-    words = f"--host 127.0.0.1 --port {port} --offline -t 1 -np 1 -c 512 -ctk f32 -ctv f32 -fa off".split()
-    with closing(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)) as client:
-
-        def is_ready():
-            try:
-                return client.get("/health").is_success
-            except httpx.TransportError:
-                return False
-
-        with Server(["llama-server", "-m", file, *words, *options], is_ready):
-            yield lambda path, **body: client.post(path, json=body).raise_for_status().json()
 
 
 def assert_runs_alike(file, folder, request, texts=AWKWARD):

@@ -9,11 +9,12 @@ import pytest
 import torch
 from families import ANSWER, BEGIN, DEEPSEEK_FIM, FAMILIES, build
 from huggingface_hub import try_to_load_from_cache
-from llama_server import AWKWARD, assert_runs_alike, llama_server
+from llama_server import AWKWARD, assert_runs_alike
 from pretrained import LLAMA3, byte_level_tokenizer, llama2_tokenizer, published
 from support import build_mixture, cli, command, project, snapshot
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.services.llama import llama_server
 from tokenloom.configs.evaluate import EvaluateBlock
 from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES
