@@ -131,6 +131,8 @@ def _training(recipe: Recipe, stage: str) -> Iterator[str]:
         yield f"  {counted(steps, 'steps') if steps else 'Steps'} of {tokens:,} tokens"
         if not (steps or recipe.pretrain.batch_rows):
             yield "  The batch and the rate will follow from the mixture's size. These are for 30B tokens."
+        if recipe.pretrain.from_step and not (recipe.pretrain.batch_rows or block.optimizer):
+            yield "  That is a guess. The batch will be that of the checkpoint, which is not in the store yet."
         with suppress(Unknown):
             parameters = planned_model(recipe, stage).parameters
             checkpoint, model = size_text(parameters * _CHECKPOINT_BYTES_PER_PARAMETER), size_text(parameters * 4)
@@ -140,7 +142,9 @@ def _training(recipe: Recipe, stage: str) -> Iterator[str]:
     rate = f"of {block.learning_rate:g}" if block.learning_rate else "that follows from the model's width"
     scale = f" (embeddings {block.embedding_scale:g} times that)" if (block.embedding_scale or 1) != 1 else ""
     decay = f"linear decay over the last {block.decay:.0%}" if block.schedule == "wsd" else "cosine decay"
-    yield f"  {'Muon' if block.optimizer == 'muon' else 'AdamW'}, at a peak learning rate {rate}{scale}"
+    unknown = "The starting model's optimizer" if stage == "pretrain" and block.start else "AdamW"
+    optimizer = {"muon": "Muon", "adamw": "AdamW"}.get(block.optimizer, unknown)
+    yield f"  {optimizer}, at a peak learning rate {rate}{scale}"
     yield f"  Warm-up over {block.warmup:.0%} of the steps, {decay}, weight decay {block.weight_decay:g}"
 
 

@@ -31,6 +31,11 @@ def weights_in(folder):
     return sum(each.size for each in load_file(folder / "model.safetensors").values())
 
 
+def test_a_branch_of_a_run_that_is_not_stored_yet_is_not_given_an_optimizer_or_a_batch_of_its_own(tmp_path):
+    text, _ = planned(project(tmp_path, "pretrain={from: trunk/pretrain, from_step: 5}", "pretrain.batch_rows=null"))
+    assert "starting model's optimizer" in text and "AdamW" not in text and "that of the checkpoint" in text
+
+
 def test_the_bundled_recipe_is_planned_without_network_store_or_torch(tmp_path):
     output = cli("plan", "nanocoder-instruct", "--mfu", "50%", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert not re.search(r"\| +torch$", output, re.MULTILINE) and not list(tmp_path.iterdir())

@@ -68,7 +68,7 @@ def doctor(
 
 @command()
 def datasets(as_json: AsJson = False) -> None:
-    """List the pairs of mode and backend that can be read."""
+    """List the registered pairs of mode and backend. Every mode also reads Arrow, CSV and TSV files."""
     from tokenloom.tasks.data.factory import DatasetFactory
 
     pairs = DatasetFactory.list_available_datasets()
