@@ -7,8 +7,10 @@ from benchmarks.services.llama import FP32, llama_server
 from tokenloom import load_recipe
 from tokenloom.storage.evaluations import evaluation_folder
 from tokenloom.storage.mixtures import mixture_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.evaluate.infilling import draw_gaps
 from tokenloom.tasks.evaluate.inputs import held_out_texts
+from tokenloom.tasks.train.tokenizer_files import read_prompter
 
 
 def infill(recipe: Path, gguf: Path, lines: int = 50) -> None:
@@ -19,9 +21,10 @@ def infill(recipe: Path, gguf: Path, lines: int = 50) -> None:
     texts = held_out_texts(mixture_folder(loaded), loaded.evaluate.held_out_bytes)
     gaps = draw_gaps([text for own in texts.values() for text in own], len(samples), 1, loaded.mixture.seq_len)
     asked = list(zip(gaps, samples, strict=True))[:: max(1, len(gaps) // lines)][:lines]
+    order = ["--spm-infill"] * read_prompter(train_folder(loaded, "pretrain")).vocabulary.suffix_first
     for settings, precision in (("In fp32", FP32), ("At its defaults", ())):
         prompts = completions = 0
-        with llama_server(gguf, context=8192, precision=precision) as ask:
+        with llama_server(gguf, *order, context=8192, precision=precision) as ask:
             for gap, ours in asked:
                 greedy = {"temperature": 0, "stop": ["\n"], "n_predict": len(ours.ids)}
                 theirs = ask("/infill", input_prefix=gap.prefix, input_suffix=gap.suffix, **greedy)

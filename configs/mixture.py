@@ -176,6 +176,9 @@ class TokenizerBlock(Block):
     """Train a byte-level BPE tokenizer on the sources."""
     load: Annotated[Location | None, Operational] = None
     """Use an existing tokenizer: a tokenizer.json, a folder that holds one, or a model on the Hub."""
+    fim_order: Literal["psm", "spm"] | None = None
+    """A FIM span has its prefix first (`psm`) or its suffix (`spm`, the default for a loaded model that lacks FIM)."""
+    for_loaded_model: Annotated[SkipJsonSchema[bool], Resolved, Field(exclude=True)] = False
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -115,7 +115,8 @@ class Recipe(Block):
             wanted = bool(sets) if block.decontaminate is None else block.decontaminate
             block = block.filled(decontaminate=wanted, kept_out=sets if wanted else {})
         if isinstance(block, MixtureBlock):
-            block = block.with_fim_spans()
+            tokenizer = block.tokenizer.filled(for_loaded_model=bool(self.model.load))
+            block = block.with_fim_spans().filled(tokenizer=tokenizer)
         if isinstance(block, ScreenedBlock) and block.check_references is None:
             block = block.filled(check_references=not getattr(self, stage).reward.function)
         if stage in ("sft", "rl") and self.sample and block.dataset.is_sampled:
@@ -137,8 +138,9 @@ class Recipe(Block):
     @classmethod
     def _loaded_model_brings_its_tokenizer(cls, given: Any) -> Any:
         match given:
-            case {"model": {"load": str() as load}, "mixture": dict() as mixture} if "tokenizer" not in mixture:
-                return given | {"mixture": mixture | {"tokenizer": {"load": load}}}
+            case {"model": {"load": str() as load}, "mixture": dict() as mixture}:
+                if isinstance(own := mixture.get("tokenizer", {}), dict) and own.keys() <= {"fim_order"}:
+                    return given | {"mixture": mixture | {"tokenizer": own | {"load": load}}}
         return given
 
     @field_validator("store")

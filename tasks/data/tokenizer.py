@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import fastokens
 import numpy as np
@@ -21,6 +21,9 @@ from tokenloom.storage.arrays import Ids, Ragged, bounds_of
 SPACES_AS_BARS = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 NO_SPECIAL_TOKEN = -1
 """This stands in place of a special token's id where none follows the text."""
+SUFFIX_FIRST = "fim_suffix_first"
+"""A post-processor that has this among its special tokens states that a FIM span's order is suffix, prefix, middle."""
+T = TypeVar("T")
 
 # For a role that a tokenizer does not state: our own token, and then what others call it. Edition 1 had no wildcards.
 SPECIAL_TOKEN_NAMES = {
@@ -49,10 +52,14 @@ class SpecialTokens:
     image: int
 
 
+def stated_in(parsed: dict[str, Any]) -> dict[str, Any]:
+    return (parsed["post_processor"] or {}).get("special_tokens", {})
+
+
 def special_tokens_of(parsed: dict[str, Any], wildcards: bool = True) -> dict[str, str]:
     """Returns a tokenizer.json's token for each role that it fills. Its post-processor may state some by role."""
     added = {token["id"]: token["content"] for token in parsed["added_tokens"]}
-    stated = (parsed["post_processor"] or {}).get("special_tokens", {})
+    stated = stated_in(parsed)
     found = {role: added[stated[role]["ids"][0]] for role in SPECIAL_TOKEN_NAMES if role in stated}
     for role, names in SPECIAL_TOKEN_NAMES.items():
         for name in names:
@@ -69,6 +76,7 @@ class Vocabulary:
         added = {token["content"]: token["id"] for token in parsed["added_tokens"]}
         self.names, self.prepends = special_tokens_of(parsed), prepend_scheme(parsed)
         self.special_tokens = SpecialTokens(**{role: added[name] for role, name in self.names.items()})
+        self.suffix_first = SUFFIX_FIRST in stated_in(parsed)
         self.entries: dict[str, int] = parsed["model"]["vocab"] | added
         self.size = max(self.entries.values()) + 1
         self._special = [token for token in parsed["added_tokens"] if token["special"]]
@@ -111,6 +119,10 @@ class Vocabulary:
         placed = special_tokens != NO_SPECIAL_TOKEN
         return Ragged(np.insert(ids, bounds[1:][placed], special_tokens[placed]), bounds + bounds_of(placed))
 
+    def in_fim_order(self, prefix: T, suffix: T) -> tuple[T, T]:
+        """Returns the two in the order that they have in a FIM span. Given that order, it undoes it."""
+        return (suffix, prefix) if self.suffix_first else (prefix, suffix)
+
     def decode(self, ids: Sequence[int] | Ids) -> str:
         return self._encoder.decode(np.asarray(ids).tolist())
 
@@ -151,7 +163,7 @@ def files_of(document: Ids, vocabulary: Vocabulary) -> list[tuple[str, str]]:
         segments = _split(entry, special.fim_prefix, special.fim_suffix, special.fim_middle)
         head, *parts = (vocabulary.text_after(special.file_sep, each) for each in segments)
         path, _, content = head.partition("\n")
-        spans.append((path, parts[0] + parts[2] + parts[1] if parts else content))
+        spans.append((path, parts[2].join(vocabulary.in_fim_order(*parts[:2])) if parts else content))
     return [(path, "".join(text for _, text in file)) for path, file in groupby(spans, itemgetter(0))]
 
 

@@ -122,11 +122,12 @@ class PromptBuilder:
         """Yields an infilling prompt for each line. Our own models have met that only in a repository's file."""
         special, lines = self.vocabulary.special_tokens, problem.solution.split("\n")
         header = [] if self.is_loaded else [special.file_sep, *self._within("solution.py\n")]
+        ordered = self.vocabulary.in_fim_order
         for number in problem.lines:
             prefix = problem.opening + "".join(f"{line}\n" for line in lines[:number])
             suffix = "\n".join(lines[number + 1 :])
-            then = [special.fim_prefix, special.fim_suffix, NO_SPECIAL_TOKEN]
-            gap = self.vocabulary.encode(["", prefix, suffix], then, opening=[1] if self.is_loaded else [])
+            then = [*ordered(special.fim_prefix, special.fim_suffix), NO_SPECIAL_TOKEN]
+            gap = self.vocabulary.encode(["", *ordered(prefix, suffix)], then, opening=[1] if self.is_loaded else [])
             ids = (*self.first, *header, *gap.values.tolist(), special.fim_middle)
             yield Prompt(problem.name, number, ids, ("\n",), problem, (prefix, f"\n{suffix}"))
 
@@ -140,7 +141,8 @@ class PromptBuilder:
         room, before, after = room - len(header) - 3, self._within(prefix), self._within(suffix)
         after = after[: max(room // 4, room - len(before))]
         before = before[max(0, len(before) + len(after) - room) :]
-        return (*header, special.fim_prefix, *before, special.fim_suffix, *after, special.fim_middle)
+        one, other = self.vocabulary.in_fim_order((special.fim_prefix, *before), (special.fim_suffix, *after))
+        return (*header, *one, *other, special.fim_middle)
 
     def prefix_ids(self, prefix: str, suffix: str, room: int) -> tuple[int, ...]:
         """Returns the prefix as a plain text, less any last space that would be part of the next word's token."""

@@ -210,7 +210,8 @@ def _modelfile(gguf_name: str, prompter: Prompter, tokens: dict[str, str], first
         return f'# The chat template has no form in Go, and so needs Ollama 0.30.\nFROM "./{gguf_name}"\n'
     if {"fim_prefix", "fim_suffix", "fim_middle"} <= tokens.keys():
         header = f"{tokens['file_sep']}filename\n" if "file_sep" in tokens else ""
-        gap = "{fim_prefix}{{{{ .Prompt }}}}{fim_suffix}{{{{ .Suffix }}}}{fim_middle}".format_map(tokens)
+        sides = tokens["fim_prefix"] + "{{ .Prompt }}", tokens["fim_suffix"] + "{{ .Suffix }}"
+        gap = "".join(prompter.vocabulary.in_fim_order(*sides)) + tokens["fim_middle"]
         template = "{{ if .Suffix }}" + opening + header + gap + "{{ else }}" + template + "{{ end }}"
     settings = {"repetition_penalty": 1} | prompter.sampling  # Ollama's own default is a penalty
     lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{template}"""']

@@ -18,7 +18,7 @@ from tokenloom.tasks.data.factory import Reader
 from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.mixture.filters import Classifier, examples_reader, read_examples
 from tokenloom.tasks.mixture.sources import Source, freeze_files, sources_of, units_of
-from tokenloom.tasks.mixture.tokenizer import load_tokenizer, sample_texts, train_tokenizer
+from tokenloom.tasks.mixture.tokenizer import load_tokenizer, sample_texts, train_tokenizer, with_fim_order
 
 FITTED = "fitted"
 _CLASSIFIER_SAMPLE_CHARS = 40_000_000
@@ -28,8 +28,8 @@ _ORIGIN = tuple(f"dataset.{key}" for key in ("files", "folders", "hub", "config"
 def make_tokenizer(block: TokenizerBlock, sources: Sequence[Source], lists: FileLists) -> bytes:
     if block.train:
         trained_on = [source for source in sources if source.block.held_out != "all"]
-        return train_tokenizer(block.train, units_of(trained_on, lists))
-    return load_tokenizer(str(block.load), sources[0].edition)
+        return with_fim_order(train_tokenizer(block.train, units_of(trained_on, lists)), block.fim_order)
+    return with_fim_order(load_tokenizer(str(block.load), sources[0].edition, block.for_loaded_model), block.fim_order)
 
 
 def freeze_tokenizer(folder: MixtureFolder, block: TokenizerBlock, sources: Sequence[Source]) -> None:
@@ -53,7 +53,7 @@ def inherited_tokenizer(store: Store, mixture: MixtureBlock) -> bytes:
             f"mixture.tokenizer asks for another tokenizer than that of the mixture {mixture.ancestors[-1]}, on which "
             "the model of pretrain.from was trained. Remove mixture.tokenizer to inherit that one."
         )
-    return theirs
+    return with_fim_order(theirs, block.fim_order)
 
 
 def make_classifier(source: Source, examples: Reader, lists: FileLists) -> Classifier:
@@ -122,7 +122,8 @@ def _shared_keys(folder: MixtureFolder, mixture: MixtureBlock) -> Iterator[tuple
     """Yields each fitted object's key in the mixture, with the key under which it is kept."""
     fitted, sources = FITTED if mixture.reuses_fitted else folder.key(FITTED), sources_of(mixture)
     if (train := mixture.tokenizer.train) and not mixture.ancestors:
-        yield folder.tokenizer_key, f"{fitted}/tokenizer-{tokenizer_key(train, sources)}.json"
+        order = "-spm" if mixture.tokenizer.fim_order == "spm" else ""
+        yield folder.tokenizer_key, f"{fitted}/tokenizer-{tokenizer_key(train, sources)}{order}.json"
     for source in sources:
         if select := source.block.filters.select:
             yield (

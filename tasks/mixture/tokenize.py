@@ -6,6 +6,8 @@ fill-in-the-middle (FIM) span lies among them. A document is a series of segment
     text         TEXT<|endoftext|>
     repository   <|repo_name|>NAME<|file_sep|>PATH\\nCONTENT<|file_sep|>...<|endoftext|>
     FIM span     <|file_sep|>PATH\\n<|fim_prefix|>START<|fim_suffix|>END<|fim_middle|>MIDDLE
+
+Where the tokenizer says so, a span has its suffix before its prefix.
 """
 
 import itertools
@@ -260,11 +262,11 @@ class Encoder:
         """Encodes the last batch, and returns the tables of documents, files, FIM spans and any signatures."""
         self._flush()
         bounds = bounds_of(np.concatenate(self._lengths))
-        prefixes = np.flatnonzero(np.array(self._special_ids) == self._special.fim_prefix).tolist()
+        middles = np.flatnonzero(np.array(self._special_ids) == self._special.fim_middle).tolist()
         tables = {
             DOCUMENTS: _table(self.documents, bounds, name=str, position=int, digest=int),
             FILES: _table(self._files, bounds, path=str, language=str, license=str, digest=int, place=int),
-            SPANS: _table([(prefix - 1, prefix + 3) for prefix in prefixes], bounds),  # a span is four segments
+            SPANS: _table([(middle - 3, middle + 1) for middle in middles], bounds),  # a span is four segments
         }
         if self._signatures is not None:
             buffers = [None, pa.py_buffer(self._signatures)]
@@ -296,10 +298,11 @@ class Encoder:
         assert block.fim_span_chars
         special_ids: list[int] = []
         texts: list[str] = []
+        ordered = self._vocabulary.in_fim_order
         for span, bits in zip(fim_spans(content, block.fim_span_chars), seeds(seed), strict=False):
             start, end = fim_middle(span, bits, self._source.fim_line_rate)
-            special_ids += special.file_sep, special.fim_prefix, special.fim_suffix, special.fim_middle
-            texts += header, span[:start], span[end:], span[start:end]
+            special_ids += special.file_sep, *ordered(special.fim_prefix, special.fim_suffix), special.fim_middle
+            texts += header, *ordered(span[:start], span[end:]), span[start:end]
         return special_ids, texts
 
     def _append(self, special_ids: list[int], texts: list[str]) -> None:

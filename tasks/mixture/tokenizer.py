@@ -14,7 +14,7 @@ from tokenloom.configs.mixture import TrainTokenizerBlock
 from tokenloom.errors import DataError, RecipeError, TokenloomError, error_context
 from tokenloom.storage.mixtures import Unit
 from tokenloom.tasks.data.files import request_file
-from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES, Vocabulary, special_tokens_of
+from tokenloom.tasks.data.tokenizer import SPECIAL_TOKEN_NAMES, SUFFIX_FIRST, Vocabulary, special_tokens_of, stated_in
 from tokenloom.tasks.mixture.sources import Source
 from tokenloom.tasks.model.description import DESCRIBED_FILES, Description, describe, described_files
 from tokenloom.tasks.model.sources import download_files
@@ -106,14 +106,20 @@ def _units_with_text(source: Source, units: Sequence[Unit]) -> Iterator[Unit]:
             return
 
 
-def load_tokenizer(location: str, edition: int = EDITION) -> bytes:
-    """Reads a tokenizer from a file, a folder or the Hub. Its special tokens keep their ids, and ours are added."""
+def load_tokenizer(location: str, edition: int = EDITION, for_loaded_model: bool = False) -> bytes:
+    """Reads a tokenizer from a file, a folder or the Hub. Its special tokens keep their ids, and ours are added.
+
+    A loaded model that lacks FIM learns it with the suffix first, where the middle follows the prefix as in plain
+    text. With the prefix first, a short run leaves it continuing the suffix.
+    """
     try:
         files = _fetch(location, DESCRIBED_FILES if edition > 1 else ("tokenizer.json",))
         with error_context(f"The tokenizer {location}"):
             if edition == 1 or list(files) == ["tokenizer.json"]:
                 return _with_special_tokens(files["tokenizer.json"].decode(), wildcards=edition > 1)
-            return tokenizer_of(describe(files))
+            definition = tokenizer_of(model := describe(files))
+            is_new = for_loaded_model and Vocabulary(definition).special_tokens.fim_middle >= model.size
+            return with_fim_order(definition, "spm" if is_new else None)
     except TokenloomError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception
@@ -139,12 +145,12 @@ def _with_special_tokens(file: str, wildcards: bool = True, **stated: str | None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     usual = {role: names[0] for role, names in SPECIAL_TOKEN_NAMES.items()}
-    usual |= special_tokens_of(json.loads(tokenizer.to_str()), wildcards)
+    usual |= special_tokens_of(parsed := json.loads(tokenizer.to_str()), wildcards)
     names = {role: stated.get(role) or name for role, name in usual.items()}
     # Some tokenizers have these tokens without marking them special, which would let a user's text turn into them.
     tokenizer.add_special_tokens([AddedToken(name, special=True) for name in names.values()])
     if names != usual:
-        set_post_processor(tokenizer, first_token(tokenizer), names)
+        set_post_processor(tokenizer, first_token(tokenizer), names, SUFFIX_FIRST in stated_in(parsed))
     definition = tokenizer.to_str().encode()
     tokenizer.encode_special_tokens = True
     try:
@@ -155,15 +161,25 @@ def _with_special_tokens(file: str, wildcards: bool = True, **stated: str | None
     return definition
 
 
+def with_fim_order(definition: bytes, order: str | None) -> bytes:
+    """Returns the tokenizer with that order of a FIM span, which thereby reaches each piece's key and each model."""
+    if not order or (vocabulary := Vocabulary(definition)).suffix_first == (order == "spm"):
+        return definition
+    tokenizer = Tokenizer.from_str(definition.decode())
+    set_post_processor(tokenizer, first_token(tokenizer), vocabulary.names, order == "spm")
+    return tokenizer.to_str().encode()
+
+
 def first_token(tokenizer: Tokenizer) -> str | None:
     """Returns the token that the tokenizer puts before every text, if any."""
     encoded = tokenizer.encode("x")
     return tokenizer.id_to_token(encoded.ids[0]) if encoded.special_tokens_mask[:1] == [1] else None
 
 
-def set_post_processor(tokenizer: Tokenizer, first: str | None, names: Mapping[str, str]) -> None:
+def set_post_processor(tokenizer: Tokenizer, first: str | None, names: Mapping[str, str], suffix_first: bool) -> None:
     """Has the tokenizer put `first` before every text, and state the role of each token that is not our own."""
     named = {role: name for role, name in names.items() if name != SPECIAL_TOKEN_NAMES[role][0]}
+    named |= {SUFFIX_FIRST: names["fim_suffix"]} if suffix_first else {}
     ids = [(key, tokenizer.token_to_id(name)) for key, name in (named | ({first: first} if first else {})).items()]
     tokenizer.post_processor = processors.TemplateProcessing(single=f"{first or ''} $A".split(), special_tokens=ids)
 

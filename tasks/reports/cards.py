@@ -12,9 +12,12 @@ from tokenloom.storage.mixtures import Manifest
 from tokenloom.storage.runs import Snapshot, TrainFolder
 from tokenloom.storage.stages import Binding
 from tokenloom.tasks.common.text import escaped, share_rows, table
+from tokenloom.tasks.data.tokenizer import Vocabulary
 from tokenloom.tasks.train.lineage import Ancestor, decontaminated_against, lineage, mixtures_of, samples_of
 
 _LICENCES_SHOWN = 8
+
+_SPM = "For fill-in-the-middle, give it the suffix before the prefix (SPM), as `llama-server --spm-infill` does."
 
 
 def model_card(folder: TrainFolder, model: Snapshot, evaluation: Evaluation | None = None) -> str:
@@ -30,6 +33,7 @@ def model_card(folder: TrainFolder, model: Snapshot, evaluation: Evaluation | No
         _metadata(folder, stages, bindings),
         "# " + escaped(f"{folder.run}/{folder.stage}"),
         f"Trained with Tokenloom. `transformers` loads this folder. The model's digest is `{model.digest}`.",
+        *([_SPM] if Vocabulary(folder.store.read(folder.key("model/tokenizer.json"))).suffix_first else []),
         "## Scores",
         *_scores(evaluation, model.digest),
         "## Training",

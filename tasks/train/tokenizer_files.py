@@ -52,9 +52,9 @@ def tokenizer_files(prompter: Prompter, images: bool = False) -> dict[str, bytes
         template = template.ending_with(str(tokenizer.id_to_token(prompter.eos_id)))
     tokens = template.tokens if template else {"bos_token": bos, "eos_token": end}
     if images:  # a processor is given the template's text, which has its first token already
-        set_post_processor(tokenizer, None, vocabulary.names)
+        set_post_processor(tokenizer, None, vocabulary.names, vocabulary.suffix_first)
     elif not (prompter.chat and template and not template.is_chatml):
-        set_post_processor(tokenizer, bos, vocabulary.names)
+        set_post_processor(tokenizer, bos, vocabulary.names, vocabulary.suffix_first)
     ids = {"bos_token_id": bos_id, "eos_token_id": prompter.stop_ids, "pad_token_id": end_id}
     settings = {
         _CONFIG: {

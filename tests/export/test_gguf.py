@@ -1,6 +1,7 @@
 """`export --gguf`, against llama.cpp itself."""
 
 import json
+import re
 import resource
 import subprocess
 
@@ -133,6 +134,22 @@ def test_llama_cpps_infill_gets_the_prompt_that_evaluate_scores(tmp_path):
         builder = PromptBuilder.of(source, EvaluateBlock())
         ids = builder.infill_ids("def f(x):\n    ", "\nf(1)\n", 100)
         assert (filled["prompt"], filled["tokens_evaluated"]) == (builder.vocabulary.decode(ids), len(ids))
+
+
+@pytest.mark.server
+def test_a_model_that_takes_the_suffix_first_is_served_so_by_the_printed_command_and_by_ollama(tmp_path):
+    given = ["mixture.seq_len=128", "pretrain.stop_after_tokens=1", "mixture.tokenizer.fim_order=spm"]
+    build_mixture(recipe := project(tmp_path, *given))
+    list(train(pretrain_job(recipe)))
+    output = cli("export", "recipe.yaml", *(f"--set={each}" for each in given), "--gguf", "m.gguf", cwd=tmp_path)
+    file, *options = re.findall("llama-server -m (.*)", output)[0].split()
+    with llama_server(file, *options, "-b", 64) as ask:
+        filled = ask("/infill", input_prefix="y = ", input_suffix="\nf(y)\n", n_predict=0)
+    builder = PromptBuilder.of(train_folder(recipe, "pretrain"), EvaluateBlock())
+    assert filled["prompt"] == builder.vocabulary.decode(builder.infill_ids("y = ", "\nf(y)\n", 100))
+    gap = "<|fim_suffix|>%s<|fim_prefix|>%s<|fim_middle|>"
+    assert filled["prompt"].endswith(gap % ("\nf(y)\n", "y = "))
+    assert gap % ("{{ .Suffix }}", "{{ .Prompt }}") in (tmp_path / "m.Modelfile").read_text()
 
 
 def test_a_models_stop_ids_sampling_and_template_reach_the_file_and_its_modelfile(tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from tokenloom.tasks.model.sampler import DecoderSampler
 from tokenloom.tasks.model.samples import Request, Sampling
 from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.model.weights import dump_weights, read_decoder
+from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train.loading import load_model
 from tokenloom.tasks.train.prepare import train_setup
@@ -88,6 +90,45 @@ def test_a_mixture_in_code_llamas_tokens_puts_no_space_into_a_file_that_is_cut_f
     found = {text for each in documents for text in texts_of(each, vocabulary)}
     assert vocabulary.entries["▁<MID>"] in ids
     assert len(found) > 3 and found <= {text for files in repositories().values() for text in files.values()}
+
+
+LOADED = ("model.load=FOLDER", "mixture.tokenizer=null")
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "order"),
+    [
+        ("SmolLM2", LOADED, "spm"),
+        ("Llama 3", LOADED, "spm"),
+        ("DeepSeek-Coder", LOADED, "psm"),
+        ("SmolLM2", (*LOADED, "mixture.tokenizer.fim_order=psm"), "psm"),
+        ("SmolLM2", ("mixture.tokenizer.load=FOLDER",), "psm"),
+        ("SmolLM2", ("mixture.tokenizer.fim_order=spm",), "spm"),
+    ],
+)
+def test_a_loaded_model_that_lacks_fim_learns_it_suffix_first_and_is_always_asked_so(tmp_path, name, given, order):
+    folder = build(tmp_path / "model", name)
+    recipe = project(tmp_path, *(each.replace("FOLDER", str(folder)) for each in given), *LATER_STAGES)
+    mixture = build_mixture(recipe)
+    vocabulary = Vocabulary(mixture.store.read(mixture.tokenizer_key))
+    special = vocabulary.special_tokens
+    roles = {special.fim_prefix: "p", special.fim_suffix: "s", special.fim_middle: "m"}
+
+    def order_in(ids):
+        return "".join(roles.get(each, "") for each in ids)
+
+    ids = np.array(stream_of(read_rows(mixture.location), "code"))
+    assert order_in(ids.tolist()).startswith(order * 10)
+    documents = np.split(ids, np.flatnonzero(ids == special.end_of_text) + 1)[1:-1]
+    found = {text for each in documents for text in texts_of(each, vocabulary)}
+    assert len(found) > 3 and found <= {text for files in repositories().values() for text in files.values()}
+    for stage in ("pretrain", "sft"):
+        setup = train_setup(StageModel(recipe, stage))
+        files = setup.files | {"model.safetensors": dump_weights(load_model(setup, 0))}
+        setup.folder.write_model(TrainState(), files, model_card)
+        assert ("--spm-infill" in Path(setup.folder.location, "model/README.md").read_text()) == (order == "spm")
+        for source in (setup.folder, Pretrained(f"{setup.folder.location}/model")):
+            assert order_in(PromptBuilder.of(source, EvaluateBlock()).infill_ids("a", "b", 100)) == order
 
 
 def test_a_text_that_was_encoded_after_a_special_token_comes_back_whole(tmp_path):

@@ -61,10 +61,11 @@ def _export_model(recipe: "Recipe", stage: str | None, file: str) -> None:
         source = train_folder(recipe, stage)
     from tokenloom.tasks.export.gguf import export_gguf, modelfile_of
 
-    for warning in export_gguf(source, start_prompter(source), f"{recipe.name}-{stage}", path):
+    prompter = start_prompter(source)
+    for warning in export_gguf(source, prompter, f"{recipe.name}-{stage}", path):
         print(f"Warning: {warning}", file=sys.stderr)
     print(f"Wrote the {stage} model to {path}, of {size_text(path.stat().st_size)}. To serve it:")
-    print(f"  llama-server -m {shlex.quote(str(path))}")
+    print(f"  llama-server -m {shlex.quote(str(path))}{' --spm-infill' * prompter.vocabulary.suffix_first}")
     print(f"  ollama create {recipe.name} -f {shlex.quote(str(modelfile_of(path)))}")
 
 
