@@ -54,18 +54,15 @@ def infill(recipe: Path, gguf: Path, lines: int = 50) -> None:
     asked = list(zip(gaps, samples, strict=True))[:: max(1, len(gaps) // lines)][:lines]
     order = ["--spm-infill"] * read_prompter(train_folder(loaded, "pretrain")).vocabulary.suffix_first
     for settings, precision in (("In fp32", FP32), ("At its defaults", ())):
-        prompts = completions = 0
+        same = 0
         with llama_server(gguf, *order, context=8192, precision=precision) as ask:
             for gap, ours in asked:
                 greedy = {"temperature": 0, "stop": ["\n"], "n_predict": len(ours.ids)}
                 theirs = ask("/infill", input_prefix=gap.prefix, input_suffix=gap.suffix, **greedy)
-                prompts += theirs["prompt"] == ours.prompt
-                completions += theirs["content"] == ours.completion
+                same += theirs["content"] == ours.completion
                 if theirs["content"] != ours.completion:
                     print(f"  {gap.passage}, line {gap.line}: {theirs['content']!r}, not {ours.completion!r}")
-        print(
-            f"{settings}, of {len(asked)} lines, {prompts} have the same prompt and {completions} the same completion."
-        )
+        print(f"{settings}, {same} of {len(asked)} completions are the same.")
 
 
 if __name__ == "__main__":

@@ -265,8 +265,7 @@ def test_an_evicted_run_ends_with_no_help_and_with_the_weights_of_an_undisturbed
             if who == "parent":
                 poll(lambda run=run: world.read(run)["run_count"] > run["run_count"])
             else:
-                site.proxy.fault = lambda method, path: None
-                gate.opened.set()
+                gate.opened.set()  # it crawls on, or the stage could end before it heeds the signal
                 poll(lambda pod=pod: not is_alive(pod))
                 hasten_leases(mixture_folder(recipe).store)
             site.proxy.fault = after
