@@ -2,10 +2,10 @@
 # Continues a small model on your own code, so that it completes lines in an editor. Put your checkouts in repos/.
 
 name: RUN_NAME
-model: {load: HuggingFaceTB/SmolLM2-135M-Instruct}  # With a GPU, take a code model such as Qwen/Qwen2.5-Coder-0.5B.
+model: {load: Qwen/Qwen2.5-Coder-0.5B}  # Keep to a code model that knows fill-in-the-middle. A short run does not teach it.
 
 mixture:
-  total_tokens: all  # Or a count, such as 300K. One CPU core trains on about 140 tokens a second.
+  total_tokens: all  # Or a count, such as 300K. By estimate, one CPU core trains on 35 tokens a second.
   seq_len: 512
   holdout: 10%  # Of each checkout's files. They are scored, and never trained on.
   sources:
