@@ -173,7 +173,7 @@ def start(recipe: Recipe, deployment: str | None, restart: str | None) -> None:
 
         while (state := wait_for_end(client, made.id, show_log)[1]).is_crashed():
             time.sleep(3 * RESUME_SECONDS)  # in which the server schedules it again
-            if client.read_flow_run(made.id).state_type == state.type:
+            if client.read_flow_run(made.id).state_id == state.id:  # and not a later crash
                 break
         if not state.is_completed():
             raise TokenloomError(f"The run ended as {state.name}. {state.message}")

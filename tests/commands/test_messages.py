@@ -8,16 +8,18 @@ from uuid import uuid4
 
 import numpy as np
 import pytest
-from prefect import flow
+from prefect import flow, get_client
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Completed, Crashed, Running
 from support import build_mixture, cli, project, write_jsonl
 
 from benchmarks.services.orchestration import answered
 from tokenloom import DatasetFactory, RecipeError, TokenloomError, load_recipe
 from tokenloom.configs.settings import as_data
 from tokenloom.errors import ChangedError, DataError, NotRun, repair
-from tokenloom.flows.runtime.deployed import repeats
+from tokenloom.flows import deployments
+from tokenloom.flows.runtime.deployed import repeats, wait_for_end
 from tokenloom.storage.runs import Metrics
 from tokenloom.storage.stages import StageFolder
 from tokenloom.storage.store import Store
@@ -63,6 +65,27 @@ def test_status_of_a_dated_name_describes_the_latest_run(tmp_path):
         (tmp_path / "store/runs" / name).mkdir(parents=True)
     output = cli("status", tmp_path / "recipe.yaml", "--set=name=n-{date}")
     assert output.startswith("n-2020-01-10, in") and output.endswith("--set name=n-2020-01-10\n")
+
+
+def test_start_follows_a_run_that_has_resumed_and_crashed_again_since_it_last_looked(api, tmp_path, monkeypatch):
+    ends = [Completed(), Crashed()]
+
+    def end(client, run, meanwhile):
+        client.set_flow_run_state(run, ends.pop(), force=True)
+        seen = wait_for_end(client, run, meanwhile)
+        for state in (Running(), Crashed()) if ends else ():
+            client.set_flow_run_state(run, state, force=True)
+        return seen
+
+    for name, value in {"wait_for_end": end, "RESUME_SECONDS": 0, "_LOG_SECONDS": 0}.items():
+        monkeypatch.setattr(deployments, name, value)
+    with get_client(sync_client=True) as client:
+        client.create_deployment(client.create_flow_from_name("run"), name="twice")
+    deployments.start(project(tmp_path), "twice", None)
+    assert not ends
+    ends.append(Crashed())
+    with pytest.raises(TokenloomError, match="ended as Crashed"):
+        deployments.start(project(tmp_path), "twice", None)
 
 
 def test_a_remedy_in_the_terminal_has_the_recipe_as_it_was_typed(tmp_path):
