@@ -79,13 +79,14 @@ def test_start_follows_a_run_that_has_resumed_and_crashed_again_since_it_last_lo
 
     for name, value in {"wait_for_end": end, "RESUME_SECONDS": 0, "_LOG_SECONDS": 0}.items():
         monkeypatch.setattr(deployments, name, value)
-    with get_client(sync_client=True) as client:
-        client.create_deployment(client.create_flow_from_name("run"), name="twice")
-    deployments.start(project(tmp_path), "twice", None)
-    assert not ends
-    ends.append(Crashed())
-    with pytest.raises(TokenloomError, match="ended as Crashed"):
+    with temporary_settings({PREFECT_API_URL: api.url}):
+        with get_client(sync_client=True) as client:
+            client.create_deployment(client.create_flow_from_name("run"), name="twice")
         deployments.start(project(tmp_path), "twice", None)
+        assert not ends
+        ends.append(Crashed())
+        with pytest.raises(TokenloomError, match="ended as Crashed"):
+            deployments.start(project(tmp_path), "twice", None)
 
 
 def test_a_remedy_in_the_terminal_has_the_recipe_as_it_was_typed(tmp_path):
