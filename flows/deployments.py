@@ -46,7 +46,7 @@ from tokenloom.flows.runtime.server import long_lived_api, named_api, named_url
 from tokenloom.flows.runtime.summary import SUMMARY_OF
 from tokenloom.flows.stages import flow_of
 from tokenloom.redaction import redacted
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import warn
 from tokenloom.tasks.common.tasks import TAG
 from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.stages.checks import preflight
@@ -108,7 +108,7 @@ def serve(recipe: Recipe, timing: Timing, notify: str | None, port: int) -> None
     try:
         preflight(resolve(dated(recipe, datetime.now(ZoneInfo(timing.timezone)))), recipe.stages)
     except ChangedError as error:  # a custom run can mend that, and the next date has another name
-        console.print(f"Warning: {error.in_form_terms()}")
+        warn(error.in_form_terms())
     os.environ.update(timing.environment(recipe))
     with long_lived_api(port):
         block = notification_block(notify) if notify else None

@@ -81,12 +81,14 @@ class StageFolder:
         """Stores the binding unless the stage has one, and returns the stored one."""
         return create_record(self.store, self.key(_SETTINGS), binding)
 
-    def unbind(self) -> None:
-        """Deletes the stage, its settings last, so that nothing made under them outlives them."""
-        for name in self.store.keys(self.folder):
-            if name != _SETTINGS:
+    def unbind(self, kept: tuple[str, ...] = ()) -> None:
+        """Deletes all but what starts as one of `kept`. The settings go last, so that no work outlives them."""
+        names = self.store.keys(self.folder)
+        for name in sorted(names, key=_SETTINGS.__eq__):
+            if not name.startswith(kept):
                 self.store.delete(self.key(name))
-        self.store.delete_folder(self.folder)
+        if not any(name.startswith(kept) for name in names):
+            self.store.delete_folder(self.folder)
 
     def is_unused(self) -> bool:
         """Returns whether it holds no work yet, so that a refused recipe may be corrected under the same name."""

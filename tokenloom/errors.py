@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Remedy(NamedTuple):
-    """The last clause of a message, as it is said in a terminal, and in the UI's terms for a deployed run."""
+    """The last clause of a message, as it is said in a terminal, and in the UI's terms for a deployed run.
+
+    Both are templates, in which `{recipe}` is the recipe as it was typed, and in `form` `{name}` is the run's name.
+    """
 
     command: str = ""
     form: str = ""
@@ -14,18 +17,23 @@ class Remedy(NamedTuple):
 
 _NONE = Remedy()
 RETRY = Remedy("run the command again.", "press Retry.")
-MATERIALIZE = Remedy("run `tokenloom materialize RECIPE`.", "start the deployment `materialize`.")
+MATERIALIZE = Remedy("run `tokenloom materialize {recipe}`.", "start the deployment `materialize`.")
 
 
-def restart(stage: str, arguments: str = "RECIPE") -> Remedy:
+def restart(stage: str) -> Remedy:
     # The schedule's name takes no other settings than those that were deployed.
     form = f"deploy any change to the recipe, and start a custom run of `run` with `restart` set to {stage}."
-    return Remedy(f"run `tokenloom run {arguments} --restart {stage}`.", form)
+    return Remedy(f"run `tokenloom run {{recipe}} --restart {stage}`.", form)
 
 
 def repair(shard: int) -> Remedy:
     form = f"start a custom run of `repair` with `shards` set to [{shard}] and `name` to {{name}}."
-    return Remedy(f"run `tokenloom repair RECIPE --shard {shard}`.", form)
+    return Remedy(f"run `tokenloom repair {{recipe}} --shard {shard}`.", form)
+
+
+def relist(source: str) -> Remedy:
+    command = f"run `tokenloom materialize {{recipe}} --relist {source}`"
+    return Remedy(f"{command}.", f"{command} in a terminal.")
 
 
 class TokenloomError(Exception):
@@ -38,10 +46,13 @@ class TokenloomError(Exception):
         self.cause, self.remedy = cause, remedy
 
     def __str__(self) -> str:
-        return f"{self.cause} {self.remedy.command}".rstrip(" ")
+        return self.in_command_terms()
+
+    def in_command_terms(self, recipe: str = "RECIPE") -> str:
+        return f"{self.cause} {self.remedy.command.format(recipe=recipe)}".rstrip(" ")
 
     def in_form_terms(self, name: str = "the run's") -> str:
-        return f"{self.cause} {self.remedy.form.format(name=name)}".rstrip(" ")
+        return f"{self.cause} {self.remedy.form.format(recipe='RECIPE', name=name)}".rstrip(" ")
 
 
 class Notice(TokenloomError, UserWarning):

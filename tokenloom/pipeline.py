@@ -11,7 +11,7 @@ from tokenloom.flows.runtime.startup import server_process, set_prefect_defaults
 from tokenloom.flows.stages import flow_of
 from tokenloom.redaction import redacted
 from tokenloom.storage.retry import is_s3_error, other_fault
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import console, warn
 from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.reports.comparison import Comparison
 from tokenloom.tasks.stages.base import Stage
@@ -99,7 +99,7 @@ def _publish(comparison: Comparison) -> None:
         with tolerate_outages():
             name = publish_comparison(comparison)
     except ServerAway as away:
-        console.print(f"Warning: the comparison is not in Prefect. {away.cause}")
+        warn(f"the comparison is not in Prefect. {away.cause}")
     else:
         console.print(f"The comparison is in Prefect's UI, as artifacts of the flow run {name}.")
 
@@ -108,7 +108,7 @@ def _publish(comparison: Comparison) -> None:
 def _prefect(pending: Sequence[Stage]) -> Iterator[ExitStack]:
     """Gives the block the user's Prefect server, or else an embedded one. It yields the stack that holds it."""
     set_prefect_defaults()
-    mixtures = [stage.recipe.mixture for stage in pending if stage.uses_dask and stage.recipe.mixture]
+    mixtures = [stage.recipe.mixture for stage in pending if stage.name == "mixture" and stage.recipe.mixture]
     if any(mixture.is_local for mixture in mixtures):
         start_forkserver()
     with ExitStack() as servers:
@@ -152,7 +152,7 @@ def _call(servers: ExitStack, flow: Callable[..., object], recipe: Recipe, finis
     try:
         call()
     except ServerAway as away:
-        console.print(f"Warning: {away.cause}")
+        warn(away.cause)
     else:
         return
     if not (finishes and all(stage.is_done() for stage in finishes)):

@@ -19,7 +19,7 @@ from prefect.workers.process import ProcessWorker
 from tokenloom.configs.loader import parse_setting, suggestion
 from tokenloom.errors import RecipeError
 from tokenloom.redaction import is_secret, redacted
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import warn
 
 _REFERENCE = "{{ prefect.blocks."
 _SHARED_MEMORY = "8g"  # NCCL's ranks talk through /dev/shm, which a container keeps to 64 MB
@@ -88,8 +88,7 @@ class Jobs:
         """Returns a step that ends a run with the cause and the remedy, in place of the traceback of an import."""
         remedy = f"Build one from Tokenloom's Dockerfile, and deploy again with --{self.kind}-image."
         if not (image := variables.get("image")):
-            warning = f"Warning: no image is named for the pool {self.pool}, and Prefect's own has no Tokenloom."
-            console.print(f"{warning} {remedy}")
+            warn(f"no image is named for the pool {self.pool}, and Prefect's own has no Tokenloom. {remedy}")
         if variables.get("command"):  # which may find Tokenloom in a way of its own
             return []
         message = f"The image {f'{image} ' if image else ''}of the pool {self.pool} has no Tokenloom. {remedy}"

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.storage.runs import Metrics, TrainFolder
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import warn
 from tokenloom.tasks.common.tasks import Artifacts
 
 _FLUSH_SECONDS = (30, 300)
@@ -81,7 +81,7 @@ class MetricsLogger(ExitStack):
             if report := self._report(self._history):
                 self._publish(report, is_final)
         except Exception as error:
-            console.print(f"Warning: {self._report_name} could not be published: {error}")
+            warn(f"{self._report_name} could not be published: {error}")
 
     def _flush_unless_interrupted(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None or issubclass(kind, Exception):
@@ -105,7 +105,7 @@ class MetricsLogger(ExitStack):
         try:
             run = wandb.init(project=project, name=name, id=id, resume="allow")
         except wandb.Error as error:
-            console.print(f"Warning: training goes on without Weights & Biases: {error}")
+            warn(f"training goes on without Weights & Biases: {error}")
             return None
         run.define_metric("*", step_metric="step")  # its own step may only rise, and a resumed run's goes back
         self.callback(run.finish)

@@ -28,6 +28,10 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def warn(warning: object) -> None:
+    console.print(f"Warning: {warning}")
+
+
 def short(number: float) -> str:
     """Formats a number briefly, as in 1.5B, 12.3K or 9,999."""
     for least, unit, suffix in ((1e9, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "K")):

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from tokenloom.storage.arrays import Indexes
-from tokenloom.tasks.common.splitmix import splitmix, uniforms
+from tokenloom.tasks.common.splitmix import splitmix
 
 
 def seed_of(*key: int | str) -> int:
@@ -33,11 +32,6 @@ def chance(*key: int | str) -> float:
 def sample_seed(*key: int | str) -> int:
     """Returns the seed of one sample from a model."""
     return seed_of(seed_of(*key))
-
-
-def chances(count: int, *key: int | str) -> NDArray[np.float64]:
-    """Returns `count` numbers in [0, 1)."""
-    return uniforms(count, seed_of(*key))
 
 
 def permutation(count: int, *key: int | str) -> Indexes:

@@ -33,7 +33,7 @@ from tokenloom.redaction import redacted
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.retry import NO_ROOM, default_patience, is_outage, is_s3_error, s3_answer
 from tokenloom.storage.stages import StageFolder
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import console, warn
 from tokenloom.tasks.common.text import escaped, without_markup
 
 P = ParamSpec("P")
@@ -218,7 +218,7 @@ def _send_request(key: str, request: _Request) -> bool:
     except Exception as error:
         if is_server_outage(error):
             return False
-        console.print(redacted(f"Warning: the artifact {key} could not be published: {error}"))
+        warn(redacted(f"the artifact {key} could not be published: {error}"))
     return True
 
 

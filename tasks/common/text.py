@@ -64,6 +64,11 @@ def counted(number: int, plural: str) -> str:
     return f"{number:,} {re.sub('(?<=ch)es$|s$', '', plural) if number == 1 else plural}"
 
 
+def some(items: Sequence[object], most: int) -> str:
+    """Lists the first few, as in "a, b and 7 more"."""
+    return printable(", ".join(map(str, items[:most]))) + (f" and {len(items) - most:,} more" if items[most:] else "")
+
+
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 

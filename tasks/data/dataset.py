@@ -23,7 +23,7 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
-from tokenloom.tasks.common.text import counted, printable
+from tokenloom.tasks.common.text import counted, some
 from tokenloom.tasks.data.columns import Columns, Where, partition_of, plain
 from tokenloom.tasks.data.files import checksum_of, is_unchanged
 from tokenloom.tasks.data.globs import list_files
@@ -99,8 +99,7 @@ Records = Iterator[tuple[int, Record | BadRecord]]
 
 
 def not_read(names: Sequence[str], kind: str) -> str:
-    some = printable(", ".join(names[:3])) + (" and more" if names[3:] else "")
-    return f"{counted(len(names), kind)} will not be read: {some}."
+    return f"{counted(len(names), kind)} will not be read: {some(names, 3)}."
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,7 @@ from tokenloom.storage.mixtures import MixtureFolder
 from tokenloom.storage.records import create_table, fingerprint, read_table
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.mixing import is_held_out
-from tokenloom.tasks.data.ngrams import (
-    Hashes,
-    NgramTable,
-    hash_ngrams,
-    squeezed,
-    words_of,
-)
+from tokenloom.tasks.data.ngrams import Hashes, NgramTable, hash_ngrams, squeezed, words_of
 from tokenloom.tasks.data.problem_sets import problems_of, read_set
 from tokenloom.tasks.data.problems import Problem
 from tokenloom.tasks.data.scanner import Literals

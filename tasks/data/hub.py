@@ -21,6 +21,7 @@ from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.retry import with_retries
 from tokenloom.tasks.common import hub
+from tokenloom.tasks.common.text import some
 from tokenloom.tasks.data.files import backend_of
 from tokenloom.tasks.data.globs import Matches, data_files, fixed_folder, matches_of
 
@@ -166,10 +167,9 @@ def _normalize_path(path: str) -> str:
 
 def _require(dataset: str, key: str, name: str | None, names: Collection[str]) -> None:
     if name not in names:
-        nearest = difflib.get_close_matches(name or "", names, n=12, cutoff=0)
-        more = f" and {len(names) - len(nearest)} more" if len(names) > len(nearest) else ""
+        nearest = difflib.get_close_matches(name or "", names, n=len(names) or 1, cutoff=0)
         cause = f"has no {key} {name}" if name else f"has no default {key}"
-        raise DataError(f"The data set {dataset} {cause}. Set `dataset.{key}` to one of {', '.join(nearest)}{more}.")
+        raise DataError(f"The data set {dataset} {cause}. Set `dataset.{key}` to one of {some(nearest, 12)}.")
 
 
 def _match(dataset: str, tree: Collection[str], base: str, splits: dict[str, list[str]], split: str) -> set[str]:

@@ -17,13 +17,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenloom.configs.mixture import MixtureBlock, SourceBlock
-from tokenloom.errors import DataError, TokenloomError, VanishedError, error_context
+from tokenloom.errors import DataError, TokenloomError, VanishedError, error_context, relist
 from tokenloom.storage.arrays import Indexes
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, Unit
 from tokenloom.storage.records import create_record
 from tokenloom.storage.store import Checksum
 from tokenloom.tasks.common.rng import chance, permutation, seed_of
-from tokenloom.tasks.common.text import printable
+from tokenloom.tasks.common.text import some
 from tokenloom.tasks.data.dataset import BadRecord, Dataset
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.factory import DatasetFactory, Reader
@@ -36,7 +36,6 @@ _SMALL_UNIT = 1 / 4  # of `unit_bytes`. Smaller units share a task, up to that s
 _MOST_UNITS_IN_A_TASK = 128
 _CHECKED_TEXTS = 100
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
-_CHANGES_NAMED = 3
 
 # A source's recipe keys that turn records into documents.
 _READING = (
@@ -230,8 +229,9 @@ class Source:
             yield from dataset.examples(unit)
         except VanishedError as error:
             raise VanishedError(
-                f"{error}\nFinished pieces and shards are kept. To go on with the files that the Hub has now, run "
-                f"`tokenloom materialize RECIPE --relist {self.name}` in a terminal. Unchanged files keep their pieces."
+                f"{error}\nFinished shards, and the pieces of unchanged files, are kept. To go on with the files that "
+                "the Hub has now,",
+                relist(self.name),
             ) from None
 
 
@@ -310,7 +310,7 @@ def describe_changes(before: Sequence[DataFile], now: Sequence[DataFile], are_fo
         "added": [name for name in has if name not in was],
         "removed": [name for name in was if name not in has],
     }
-    return "; ".join(f"{kind} {_some(names)}" for kind, names in kinds.items() if names)
+    return "; ".join(f"{kind} {some(names, 3)}" for kind, names in kinds.items() if names)
 
 
 def _versions(files: Sequence[DataFile], are_folders: bool) -> dict[str, set[tuple[int, str]]]:
@@ -318,11 +318,6 @@ def _versions(files: Sequence[DataFile], are_folders: bool) -> dict[str, set[tup
     for file in files:
         found.setdefault(folder_name(file) if are_folders else file.name, set()).add((file.size, file.version))
     return found
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _CHANGES_NAMED:,} more" if len(names) > _CHANGES_NAMED else ""
-    return printable(", ".join(names[:_CHANGES_NAMED])) + more
 
 
 def relocated(before: Sequence[DataFile], now: Sequence[DataFile]) -> tuple[DataFile, ...]:

@@ -1,6 +1,6 @@
 """The mixture's Prefect tasks, each a thin wrapper of a function in this package, and how their failures are told."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from prefect.futures import PrefectFuture, as_completed
@@ -10,7 +10,7 @@ from tokenloom.errors import RETRY, Notice, NotRun, ShardsFailed
 from tokenloom.storage.mixtures import MixtureFolder, SourceSummary, shard_name
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.common.tasks import Artifacts, message_of, stage_task
-from tokenloom.tasks.common.text import counted, escaped, table
+from tokenloom.tasks.common.text import counted, escaped, some, table
 from tokenloom.tasks.data.factory import Reader
 from tokenloom.tasks.mixture.fitting import freeze_classifier, freeze_tokenizer
 from tokenloom.tasks.mixture.manifest import survey_source, write_manifest
@@ -21,7 +21,7 @@ from tokenloom.tasks.mixture.tokenize import TaskUnits, tokenize_unit
 Key = TypeVar("Key")
 
 FAILED_SHARDS = "failed-shards"
-_FAILURES_NAMED = 10
+_NAMED = 10
 
 
 @stage_task("tokenizer")
@@ -80,10 +80,10 @@ def report_failed_shards(folder: MixtureFolder, failures: Mapping[int, Exception
     """Publishes every failure in an artifact, and returns an error that names the first few."""
     skipped = sorted(number for number, error in failures.items() if isinstance(error, NotRun))
     failed = sorted(set(failures) - set(skipped))
-    counts = [f"{len(failed)} of {counted(submitted, 'shards')} failed: {_some(failed)}."] if failed else []
-    causes = [f"{shard_name(number)}: {message_of(failures[number])}" for number in failed[:_FAILURES_NAMED]]
+    counts = [f"{len(failed)} of {counted(submitted, 'shards')} failed: {some(failed, _NAMED)}."] if failed else []
+    causes = [f"{shard_name(number)}: {message_of(failures[number])}" for number in failed[:_NAMED]]
     if skipped:
-        counts.append(f"The run gave up before {counted(len(skipped), 'shards')}: {_some(skipped)}.")
+        counts.append(f"The run gave up before {counted(len(skipped), 'shards')}: {some(skipped, _NAMED)}.")
         if not any(str(failures[skipped[0]]) in each for each in causes):
             causes.append(str(failures[skipped[0]]))
     summary = " ".join([*counts, f"It built {submitted - len(failures)}, and a retry builds only the others."])
@@ -98,7 +98,3 @@ def report_failed_shards(folder: MixtureFolder, failures: Mapping[int, Exception
     error = ShardsFailed(f"{summary} " + "\n  ".join(each.replace("\n", " ") for each in causes))
     error.shards = sorted(failures)
     return error
-
-
-def _some(numbers: Sequence[int]) -> str:
-    return ", ".join(map(str, numbers[:_FAILURES_NAMED])) + (" and more" if len(numbers) > _FAILURES_NAMED else "")

@@ -78,8 +78,6 @@ class Stage(ABC):
 
     needs_gpu: ClassVar[bool] = False
     """Whether a deployment runs it on the GPU pool."""
-    uses_dask: ClassVar[bool] = False
-    """Whether its tasks run on the mixture's Dask workers."""
     shares_lock: ClassVar[bool] = False
     """Whether several runs may work on its folder at once."""
 
@@ -120,14 +118,14 @@ class Stage(ABC):
         """
         return
 
-    def notices(self, arguments: str = "RECIPE") -> list[Notice]:
+    def notices(self) -> list[Notice]:
         """Returns what the user should know though it stops nothing, such as that frozen inputs have changed."""
         anew = replace(self, recipe=with_stored(self.recipe, self.name, {}, {}))
         if not (self.folder.binding() and (kept := kept_values(self.completed(), anew.completed(), self.name))):
             return []
         heading = f"{self.name} keeps the values that it started with, for keys that the recipe leaves unset."
         lines = [heading, *(f"  {line}" for line in kept), "For today's defaults,"]
-        return [Notice("\n".join(lines), restart(self.name, arguments))]
+        return [Notice("\n".join(lines), restart(self.name))]
 
     def file_warnings(self) -> list[str]:
         """Returns which of the files that the stage's globs match are not read, such as those of a test split."""

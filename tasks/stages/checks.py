@@ -8,7 +8,7 @@ from tokenloom.errors import MATERIALIZE, ChangedError, RecipeError
 from tokenloom.storage.locks import lock
 from tokenloom.storage.runs import Checkpoint, built_on
 from tokenloom.storage.store import Store
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import warn
 from tokenloom.tasks.stages.base import Stage
 from tokenloom.tasks.stages.memory import check_memory
 from tokenloom.tasks.stages.mixture import MixtureStage
@@ -17,16 +17,12 @@ from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.train.start import start_of
 
 
-def _print_warning(warning: str) -> None:
-    console.print(f"Warning: {warning}")
-
-
 def preflight(
     recipe: Recipe,
     names: Sequence[str],
     restart: str | None = None,
     shards: Sequence[int] = (),
-    warn: Callable[[str], None] = _print_warning,
+    warn: Callable[[str], None] = warn,
 ) -> list[str]:
     """Checks the named stages against the data, the store and this machine, and returns those with work to do.
 

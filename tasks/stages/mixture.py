@@ -18,6 +18,7 @@ from tokenloom.errors import (
     Notice,
     RecipeError,
     error_context,
+    relist,
     restart,
 )
 from tokenloom.storage.locks import LockedError, lock
@@ -27,7 +28,7 @@ from tokenloom.storage.retry import StoreError
 from tokenloom.storage.runs import Checkpoint, TrainFolder
 from tokenloom.storage.stages import FAILURE, Binding, Input
 from tokenloom.storage.store import Checksum
-from tokenloom.tasks.common.progress import console
+from tokenloom.tasks.common.progress import warn
 from tokenloom.tasks.common.text import counted
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.factory import DatasetFactory
@@ -47,7 +48,6 @@ from tokenloom.tasks.train.start import start_of
 class MixtureStage(Stage):
     name: str = "mixture"
 
-    uses_dask = True
     shares_lock = True  # whoever writes one of a mixture's objects writes the same
 
     @property
@@ -133,12 +133,7 @@ class MixtureStage(Stage):
         if keeps_fitted:
             with suppress(RecipeError):  # a file that the keys hash may be the one at fault
                 keep_fitted(folder, self.block)
-        kept = (FAILURE, f"{FITTED}/") if keeps_fitted else FAILURE
-        for name in sorted(folder.store.keys(folder.folder), key="settings.json".__eq__):  # which goes last
-            if not name.startswith(kept):
-                folder.store.delete(folder.key(name))
-        if not folder.store.keys(folder.folder):
-            folder.store.delete_folder(folder.folder)
+        folder.unbind(kept=(FAILURE, f"{FITTED}/") if keeps_fitted else (FAILURE,))
 
     def file_warnings(self) -> list[str]:
         if self.folder.file_lists() and not self.is_restarting:  # shards are rebuilt without the sources
@@ -146,20 +141,19 @@ class MixtureStage(Stage):
         readers = {name: DatasetFactory.reader(block) for name, block in self.block.sources.items()}
         return [f"mixture.sources.{name}.dataset: {each}" for name in readers for each in readers[name].left_out()]
 
-    def notices(self, arguments: str = "RECIPE") -> list[Notice]:
-        lists, found = self.folder.file_lists(), super().notices(arguments)
+    def notices(self) -> list[Notice]:
+        lists, found = self.folder.file_lists(), super().notices()
         if not lists or not (changes := list(changed_sources(self.block, lists))):
             return found
         listed = "".join(f"\n  {change}" for change in changes)
         heading = f"The sources have changed since {self.owner} listed them"
         if not self.folder.plan():
-            relist = f"run `tokenloom materialize {arguments}` with --relist SOURCE, in a terminal."
-            return [*found, Notice(f"{heading}.{listed}\nTo take that in, {relist}")]
+            return [*found, Notice(f"{heading}.{listed}\nTo take that in,", relist("SOURCE"))]
         cause = (
             f"{heading}, and its shards hold the old content.{listed}\nTo have each run take in what is new, put "
             "{date} in the recipe's name. To take it in now, and train again,"
         )
-        return [*found, Notice(cause, restart("mixture", arguments))]
+        return [*found, Notice(cause, restart("mixture"))]
 
     def audit(self) -> Audit:
         """Samples the sources. It uses what the store has fitted for the mixture, and stores nothing."""
@@ -242,7 +236,7 @@ class MixtureStage(Stage):
         fixed = f"The rows of {self.owner} are fixed, so the new and changed files of {source} are not taken in."
         if is_repinned and self.folder.manifest():  # its settings would name a revision that it was not made from
             raise ChangedError(f"{fixed} Nothing was changed. For that,", restart("mixture"))
-        console.print(f"Warning: {fixed} For that, {restart('mixture').command}")
+        warn(Notice(f"{fixed} For that,", restart("mixture")))
 
 
 def _tokenizer_digest(location: str, edition: int) -> str:

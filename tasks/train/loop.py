@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenloom.errors import RETRY, RecipeError, TokenloomError, damage_remedy, restart
+from tokenloom.errors import RETRY, RecipeError, Remedy, TokenloomError, damage_remedy, restart
 from tokenloom.storage.runs import Measurement, Metrics, TrainState, drop_metrics_after, write_metrics
 from tokenloom.tasks.common.resources import cores
 from tokenloom.tasks.common.workers import WorkerInfo
@@ -236,11 +236,10 @@ class Trainer:
 
     def _diverged(self, what: str, step: int) -> TokenloomError:
         stage = self._folder.stage
-        trace = f" See its documents with `tokenloom trace RECIPE --step {step}`." if stage == "pretrain" else ""
+        trace = f"See its documents with `tokenloom trace {{recipe}} --step {step}`. " if stage == "pretrain" else ""
+        remedy = Remedy(*(f"{trace}Lower {stage}.learning_rate, and {each}" for each in restart(stage)))
         return TokenloomError(
-            f"{stage} has diverged at step {step}: the {what}. Any earlier checkpoints are kept.{trace} "
-            f"Lower {stage}.learning_rate, and",
-            restart(stage),
+            f"{stage} has diverged at step {step}: the {what}. Any earlier checkpoints are kept.", remedy
         )
 
     def _resume(self) -> int:

@@ -39,7 +39,7 @@ def test_a_started_stage_keeps_its_values_and_a_restart_or_another_name_gets_the
 
 def test_a_stage_says_which_stored_values_it_keeps(tmp_path):
     assert stage_of(started(tmp_path, *SET), "pretrain").notices() == []
-    (notice,) = stage_of(resolve(project(tmp_path)), "pretrain").notices("my.yaml")
+    (notice,) = stage_of(resolve(project(tmp_path)), "pretrain").notices()
     assert "pretrain.warmup: 0.3, not 0.01" in str(notice) and "tokenloom run my.yaml --restart pretrain" in str(notice)
 
 

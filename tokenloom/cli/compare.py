@@ -11,15 +11,13 @@ import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, load
 from tokenloom.errors import RecipeError, TokenloomError
-from tokenloom.tasks.common.text import columns, printable
+from tokenloom.tasks.common.text import columns, printable, some
 
 if TYPE_CHECKING:
     from tokenloom.tasks.reports.comparison import Comparison
     from tokenloom.tasks.reports.runs import RunName
 
 app = typer.Typer()
-
-_NAMES_SHOWN = 20
 
 
 @app.command(rich_help_panel="Look")
@@ -113,5 +111,4 @@ def _named_runs(stored: Sequence["RunName"], patterns: Sequence[str], stores: Se
 def _choices(stored: Sequence["RunName"], stores: Sequence[str]) -> str:
     if not (names := [each.name for each in stored]):
         return f"correct `store`: there are no runs in {', '.join(stores)}"
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return printable(f"give --run one of {', '.join(names[:_NAMES_SHOWN])}{more}")
+    return f"give --run one of {some(names, 20)}"

@@ -12,13 +12,12 @@ import typer
 
 from tokenloom.cli.arguments import AsJson, Overrides, RecipeName, as_typed, load, load_existing, program, stage_named
 from tokenloom.errors import DamagedError, RecipeError
-from tokenloom.tasks.common.text import columns, printable
+from tokenloom.tasks.common.text import columns, printable, some
 from tokenloom.tasks.stages.registry import required_stage, stage_of, stages_of
 
 app = typer.Typer()
 command = partial(app.command, rich_help_panel="Look")
 
-_SHARDS_SHOWN = 20
 _IMAGE_TOKENS = re.compile(r"(<\|image\|>){2,}")
 
 
@@ -47,10 +46,11 @@ def status(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fa
     from tokenloom.storage.store import Store
 
     loaded, overrides = load_existing(recipe, overrides)
+    typed = as_typed(recipe, overrides)
     with Store(loaded.store).explain_errors("read"):
         stages = [stage.status() for stage in stages_of(loaded)]
-        notices = [str(each) for stage in stages_of(loaded) for each in stage.notices(as_typed(recipe, overrides))]
-    go_on = None if all(each.state == "done" for each in stages) else f"{program()} run {as_typed(recipe, overrides)}"
+        notices = [each.in_command_terms(typed) for stage in stages_of(loaded) for each in stage.notices()]
+    go_on = None if all(each.state == "done" for each in stages) else f"{program()} run {typed}"
     if changed := [each.stage for each in stages if each.state == "changed"]:
         go_on = f"{go_on} --restart {changed[0]}"
     if as_json:
@@ -62,8 +62,7 @@ def status(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = Fa
     print(columns([(each.stage, each.state, each.progress) for each in stages], left=3))
     for each in stages:
         if each.missing_shards and each.state in ("failed", "unfinished"):
-            more = " and more" if len(each.missing_shards) > _SHARDS_SHOWN else ""
-            print(f"\nMissing shards: {', '.join(map(str, each.missing_shards[:_SHARDS_SHOWN]))}{more}")
+            print(f"\nMissing shards: {some(each.missing_shards, 20)}")
         if each.problem:
             print(f"\n{each.stage}: {each.problem}")
     for notice in notices:

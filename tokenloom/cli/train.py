@@ -1,21 +1,17 @@
 """The commands that run stages, and the summary that ends a run. Each stage in the registry gets a command."""
 
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tokenloom.cli.arguments import Overrides, RecipeName, Restart, as_of_now, as_typed, load, program, stage_named
 from tokenloom.errors import Remedy, ShardsFailed, TokenloomError
 from tokenloom.tasks.stages.registry import REGISTRY, Entry, stage_of
-
-if TYPE_CHECKING:
-    from tokenloom.configs.schema import Recipe
 
 app = typer.Typer()
 command = partial(app.command, rich_help_panel="Train")
@@ -72,6 +68,7 @@ def _run(
     try:
         with _explaining_stops(again):
             from tokenloom import pipeline
+            from tokenloom.tasks.reports.summary import summary_lines
             from tokenloom.tasks.stages.latest import settings_naming
             from tokenloom.tasks.stages.resolve import resolve
 
@@ -84,17 +81,16 @@ def _run(
         rebuild = again("mixture", failed if len(failed) <= _SHARDS_NAMED else ())  # without flags, all that is missing
         raise TokenloomError(f"{error}\nThe other shards are kept. Rebuild these with: {rebuild}") from None
     except TokenloomError as error:  # a task knows which command would help, but not how the recipe was given
-        error.cause = re.sub(r"(`tokenloom \w+) RECIPE", lambda found: f"{found[1]} {arguments}", str(error))
-        error.remedy = Remedy()
+        error.cause, error.remedy = error.in_command_terms(arguments), Remedy()
         raise
-    names = [stage] if stage else loaded.stages
-    if any(stage_of(loaded, name).found_nothing_new() for name in names):
+    stages = [stage_of(loaded, name) for name in ([stage] if stage else loaded.stages)]
+    if any(each.found_nothing_new() for each in stages):
         return
     if not worked:
         print("Nothing to do: the store already has all of it.")
-    _print_summary(loaded, names, arguments)
-    for notice in (notice for name in names for notice in stage_of(loaded, name).notices(arguments)):
-        print(f"\nWarning: {notice}")
+    print(*summary_lines(stages, program(), arguments), f"Prefect UI:  {program()} ui", sep="\n")
+    for notice in (notice for each in stages for notice in each.notices()):
+        print(f"\nWarning: {notice.in_command_terms(arguments)}")
 
 
 @contextmanager
@@ -119,10 +115,3 @@ def _explaining_stops(again: Callable[[], str]) -> Iterator[None]:
         raise
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-def _print_summary(recipe: "Recipe", names: Sequence[str], arguments: str) -> None:
-    from tokenloom.tasks.reports.summary import summary_lines
-
-    print(*summary_lines([stage_of(recipe, name) for name in names], program(), arguments), sep="\n")
-    print(f"Prefect UI:  {program()} ui")
