@@ -32,13 +32,14 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.storage.batches import BatchFolder, read_problem_counts
 from tokenloom.storage.evaluations import evaluation_folder
+from tokenloom.storage.examples import read_part, read_prepared
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import read_part, read_prepared, train_folder
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.data.decontaminate import CONTAMINATED, HELD_OUT
+from tokenloom.tasks.data.secrets import SECRET
 from tokenloom.tasks.reports.preview import preview_of
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
-from tokenloom.tasks.train.packing import SECRET
 from tokenloom.tasks.train.tokenizer_files import read_prompter
 
 REFUSED = {"nanocoder-instruct": "snappy.parquet", "nanocoder-python": "python-part"}

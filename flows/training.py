@@ -6,7 +6,8 @@ from contextlib import contextmanager, nullcontext
 from tokenloom.configs.schema import Recipe
 from tokenloom.flows.runtime.entry import recipe_flow
 from tokenloom.flows.runtime.states import Threads
-from tokenloom.storage.runs import read_prepared, train_folder
+from tokenloom.storage.examples import read_prepared
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.stages.latest import check_anything_new
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.train import tasks

@@ -19,12 +19,13 @@ import numpy as np
 
 from tokenloom.errors import RecipeError
 from tokenloom.storage.arrays import Ids, Ragged, bounds_of
-from tokenloom.storage.runs import Examples
+from tokenloom.storage.examples import Examples
 from tokenloom.tasks.data.conversations import REASONING_KEYS, Conversation, Turn, from_json
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.template import Message, Template
 from tokenloom.tasks.data.texts import texts_in
 from tokenloom.tasks.data.tokenizer import NO_SPECIAL_TOKEN, Vocabulary
+from tokenloom.tasks.model.samples import shared_prefix
 
 REMEDY = "Set the stage's `chat_template` to chatml, to use ChatML in its place."
 CALLS = "tool calls"
@@ -130,7 +131,7 @@ class Chat:
                 # The ids that the lead also has when it is encoded alone hold nothing of the answer.
                 alone = lead_ids[lead, first == 0]
                 head = segments.values[start : start + len(alone)].tolist()
-                supervised[start + _common_prefix_length(head, alone) : end] = True
+                supervised[start + shared_prefix(head, alone) : end] = True
         supervised[segments.bounds[offsets[:-1]]] = False  # nothing comes before a first id, to predict it from
         return self._with_images(Examples(Ragged(segments.values, segments.bounds[offsets]), supervised), image_tokens)
 
@@ -171,7 +172,7 @@ class Chat:
         with suppress(TemplateRefuses):  # it may leave out the turn before, from which on the two are compared
             marked, place = self._marked(messages, at - 1, 0.5, tools, text)
             rest = self._render(marked[:at], True, tools).rpartition(_MARK)[2]
-            shared = rest[: _common_prefix_length(rest, text[place : place + len(rest)])]
+            shared = rest[: shared_prefix(rest, text[place : place + len(rest)])]
             if self._end not in rest[len(shared) :]:
                 return place + len(shared if shared == rest else re.sub(r"<[^<>]*\Z", "", shared))
         return None
@@ -359,11 +360,6 @@ def _is_shown(part: str, text: str) -> bool:
     start = re.split(r"[\r\n]", part.strip()[:40])[0].strip()
     forms = (json.dumps(start), json.dumps(start, ensure_ascii=False), repr(start))
     return start in text or any(each[1:-1] in text for each in forms)
-
-
-def _common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
-    differences = (at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
-    return next(differences, min(len(one), len(other)))
 
 
 def as_paragraphs(turns: Conversation) -> str:

@@ -15,8 +15,8 @@ from tokenloom.configs.loader import suggestion
 from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.tasks.common.text import counted
-from tokenloom.tasks.data.columns import Columns, has_value
-from tokenloom.tasks.data.dataset import BadRecord, DatasetConfig, Parser, Record, field_names, normalize, required
+from tokenloom.tasks.data.columns import Columns, Record, has_value
+from tokenloom.tasks.data.dataset import BadRecord, DatasetConfig, Parser, field_names, normalize, required
 from tokenloom.tasks.data.files import backend_of
 from tokenloom.tasks.data.images import Image, load_image, origins_of
 from tokenloom.tasks.data.secrets import find_secret

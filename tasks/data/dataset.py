@@ -24,14 +24,13 @@ from tokenloom.errors import DataError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import counted, some
-from tokenloom.tasks.data.columns import Columns, Where, partition_of, plain
+from tokenloom.tasks.data.columns import Columns, Record, Where, partition_of, plain
 from tokenloom.tasks.data.files import checksum_of, is_unchanged
 from tokenloom.tasks.data.globs import list_files
 from tokenloom.tasks.data.secrets import masked
 
 T = TypeVar("T")
 Example = TypeVar("Example")
-Record = dict[str, Any]
 
 MAX_RECORD_BYTES = 256_000_000
 """No more becomes Python objects at once: a JSON record, a Parquet row, or one string of a larger row."""

@@ -29,7 +29,8 @@ from tokenloom.errors import DataError, RecipeError
 from tokenloom.storage.mixtures import DataFile, Unit
 from tokenloom.storage.records import fingerprint
 from tokenloom.tasks.common.text import printable
-from tokenloom.tasks.data.dataset import BadRecord, Record, RecordReader, Records, not_read
+from tokenloom.tasks.data.columns import Record
+from tokenloom.tasks.data.dataset import BadRecord, RecordReader, Records, not_read
 from tokenloom.tasks.data.globs import WHERE_PATHS_START, fixed_depth, path_from
 from tokenloom.tasks.data.texts import ListedFiles, Unread
 

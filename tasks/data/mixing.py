@@ -14,7 +14,7 @@ from tokenloom.configs.rl import RlBlock
 from tokenloom.configs.training import SftBlock
 from tokenloom.errors import DataError
 from tokenloom.storage.arrays import Indexes
-from tokenloom.storage.runs import Tally
+from tokenloom.storage.examples import Tally
 from tokenloom.tasks.common.rng import chance, permutation
 from tokenloom.tasks.data.conversations import Conversation, images_of
 from tokenloom.tasks.data.dataset import Dataset

@@ -15,16 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenloom.storage.mixtures import DataFile, Unit
-from tokenloom.tasks.data.columns import Condition, Where
-from tokenloom.tasks.data.dataset import (
-    MAX_RECORD_BYTES,
-    BadRecordAt,
-    Record,
-    RecordReader,
-    Records,
-    Unmatched,
-    damage_at,
-)
+from tokenloom.tasks.data.columns import Condition, Record, Where
+from tokenloom.tasks.data.dataset import MAX_RECORD_BYTES, BadRecordAt, RecordReader, Records, Unmatched, damage_at
 from tokenloom.tasks.data.files import fetch, open_ranges
 from tokenloom.tasks.data.parquet_pages import Value, can_decode, column_values
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from tokenloom.tasks.common.numbers import stated_number
 from tokenloom.tasks.common.text import counted
-from tokenloom.tasks.data.columns import has_value
+from tokenloom.tasks.data.columns import Record, has_value
 from tokenloom.tasks.data.conversations import Turn, turns_in
-from tokenloom.tasks.data.dataset import BadRecord, Record, field_names, normalize, required
+from tokenloom.tasks.data.dataset import BadRecord, field_names, normalize, required
 from tokenloom.tasks.sandbox.suite import Pairs, Suite
 
 Tests = Suite | Pairs | Fraction

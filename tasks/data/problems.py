@@ -13,8 +13,9 @@ from tokenloom.configs.blocks import ProblemsBlock
 from tokenloom.storage.batches import Allowance
 from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.records import fingerprint
+from tokenloom.tasks.data.columns import Record
 from tokenloom.tasks.data.conversations import Turn
-from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, Record, Unmatched
+from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, Unmatched
 from tokenloom.tasks.data.problem_layouts import NAMES, STATEMENTS, Fields, Grading, Tests, UnusableTests
 from tokenloom.tasks.sandbox.suite import Pairs, Suite, parse_python
 

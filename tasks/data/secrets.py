@@ -14,6 +14,9 @@ from typing import Any
 from tokenloom.configs.blocks import EDITION
 from tokenloom.tasks.data.scanner import Scanner
 
+SECRET = "holds a credential"
+"""A conversation or a problem is dropped under this reason."""
+
 # In each pattern the only group is the secret itself.
 _KEYS = {
     "private key": r"(-----BEGIN[A-Z0-9 ]* PRIVATE KEY[A-Z ]*-----[^-]{16}|PuTTY-User-Key-File-\d:)",

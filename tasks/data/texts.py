@@ -10,8 +10,8 @@ from string import Formatter
 from typing import Any, NamedTuple
 
 from tokenloom.storage.mixtures import DataFile
-from tokenloom.tasks.data.columns import plain, value_at
-from tokenloom.tasks.data.dataset import BadRecord, DatasetConfig, Parser, Record, field_names, normalize, nullable
+from tokenloom.tasks.data.columns import Record, plain, value_at
+from tokenloom.tasks.data.dataset import BadRecord, DatasetConfig, Parser, field_names, normalize, nullable
 
 _TEXT = (
     "A source of `kind: text` needs `text`, one of `kind: file` `content`, and one of `kind: repository` `repo_path` "

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom.configs.mixture import MixtureBlock
-from tokenloom.errors import error_context
 from tokenloom.storage.arrays import Indexes, to_arrow
 from tokenloom.storage.mixtures import DataFile, FileLists, MixtureFolder, SourceProfile, Unit
 from tokenloom.tasks.common.progress import progress
@@ -40,7 +39,7 @@ from tokenloom.tasks.mixture.filters import Filters
 from tokenloom.tasks.mixture.fitting import classifier_of, make_tokenizer, stored_fitted
 from tokenloom.tasks.mixture.holdout import Ancestors, Pool, held_out_digests, judged_files, unmatched_message
 from tokenloom.tasks.mixture.manifest import LARGEST_REPOSITORIES, Z_95, largest_first, warnings_of
-from tokenloom.tasks.mixture.sources import Source, sources_of, with_files
+from tokenloom.tasks.mixture.sources import Source, list_sources, sources_of, with_files
 from tokenloom.tasks.mixture.tokenize import Encoder
 
 LOCAL_BYTES = 500_000_000
@@ -106,10 +105,7 @@ class _File(NamedTuple):
 
 def audit(folder: MixtureFolder, mixture: MixtureBlock) -> Audit:
     sources = sources_of(mixture)
-    lists = FileLists({})
-    for source in sources:
-        with error_context(f"mixture.sources.{source.name}"):
-            lists.sources[source.name] = source.dataset().files()
+    lists = list_sources(sources)
     vocabulary = _vocabulary(folder, mixture, sources, lists)
     decontaminator = Decontaminator.of(mixture)
     samples, ancestors = [], Ancestors.of(folder.store, mixture)

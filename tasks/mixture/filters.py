@@ -23,7 +23,8 @@ from tokenloom.storage.arrays import Indexes
 from tokenloom.storage.pieces import Dropped
 from tokenloom.tasks.common.rng import chance
 from tokenloom.tasks.common.user_code import UserFunction
-from tokenloom.tasks.data.dataset import BadRecord, Record
+from tokenloom.tasks.data.columns import Record
+from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.decontaminate import Decontaminator
 from tokenloom.tasks.data.factory import DatasetFactory, Reader
 from tokenloom.tasks.data.ngrams import ngrams_by_length, word_codes

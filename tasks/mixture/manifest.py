@@ -1,7 +1,7 @@
 """Finishes a mixture: surveys each source's stream, and writes the report and last the manifest, its marker.
 
 A survey counts what a stream holds and what was dropped, and stores the held-out documents. It needs only the plan and
-the pieces, so it runs while the shards are built. `tokenloom audit` shares its warnings and their wording.
+the pieces, so it runs while the shards are built. `tokenloom audit` shares its warnings.
 """
 
 import itertools
@@ -14,18 +14,18 @@ import numpy as np
 import pyarrow as pa
 
 from tokenloom.configs.mixture import SourceBlock
-from tokenloom.configs.quotas import Phases, row_count
 from tokenloom.errors import DamagedError, damage_remedy, restart
 from tokenloom.storage.arrays import IDS, Ids, Ragged, bounds_of, runs_of, strings_to_arrow, to_arrow, to_numpy
 from tokenloom.storage.mixtures import Extents, Manifest, MixtureFolder, Plan, SourceProfile, SourceSummary, Stream
 from tokenloom.storage.pieces import DOCUMENTS, FILES, HELD_OUT, SPANS, Dropped, Piece, read_piece_table
 from tokenloom.storage.records import fingerprint, write_record, write_tables
-from tokenloom.tasks.common.text import counted, escaped, printable, share_rows, size_text, table
+from tokenloom.tasks.common.text import printable
 from tokenloom.tasks.data.tokenizer import Vocabulary, files_of
 from tokenloom.tasks.mixture.duplicates import Duplicates, Verdicts, documents_of, ranges_of
 from tokenloom.tasks.mixture.filters import EXAMPLES
 from tokenloom.tasks.mixture.plan import Located, locate, windows_at
 from tokenloom.tasks.mixture.shards import PieceRange, piece_tables, read_pieces
+from tokenloom.tasks.reports.mixture import mixture_report
 
 READ_BEFORE = "read by an earlier run"
 _VALIDATION = pa.schema({"file": pa.string(), "name": pa.string(), "position": pa.int64(), "input_ids": IDS})
@@ -34,9 +34,6 @@ LARGEST_REPOSITORIES = 10
 DOMINANT_SHARE = 0.5
 Z_95 = 1.96
 _FEWEST_UNITS = 4  # from fewer, their spread says little
-
-_REPORT_SHARD_RANGES = 10
-_REPORT_LABELS = 20
 
 
 def survey_source(folder: MixtureFolder, plan: Plan, name: str, block: SourceBlock, holdout: float) -> SourceSummary:
@@ -233,89 +230,7 @@ def write_manifest(folder: MixtureFolder, plan: Plan, sources: Mapping[str, Sour
         shards=shards,
         phases=plan.phases,
     )
-    report = _report(folder.folder.rpartition("/")[2], manifest)
+    report = mixture_report(folder.folder.rpartition("/")[2], manifest)
     folder.store.write(folder.report_key, report.encode())
     write_record(folder.store, folder.marker, manifest)
     return report
-
-
-def _report(name: str, manifest: Manifest) -> str:
-    """Returns a finished mixture's report, in Markdown."""
-    total, size = sum(manifest.quotas.values()), sum(shard.file.size for shard in manifest.shards)
-    quotas = []
-    for source, summary in manifest.sources.items():
-        counts = (summary.quota, summary.tokens, summary.documents, summary.held_out_documents)
-        quotas.append([source, f"{summary.quota / total:.2%}", *(f"{n:,}" for n in counts), f"{summary.epochs:.3g}"])
-    phases = list(phase_table(manifest.phases, manifest.seq_len))
-    parts = [
-        f"# Mixture {escaped(name)}",
-        f"{total:,} tokens in {counted(manifest.rows, 'rows')} of up to {manifest.seq_len:,}, "
-        f"in {counted(len(manifest.shards), 'shards')} "
-        f"at {size / total:.2f} bytes a token. Digest: `{manifest.digest}`.",
-        "## Quotas",
-        table(("source", "share", "quota", "tokens", "documents", "held out", "epochs"), quotas),
-        *(["## Phases", table(phases[0], phases[1:])] if len(manifest.phases) > 1 else []),
-        "## Shares along the order",
-        table(("shards", *manifest.sources), list(_shares_by_shard_range(manifest))),
-    ]
-    for source, summary in manifest.sources.items():
-        parts += _source_section(source, summary)
-    return "\n\n".join(parts) + "\n"
-
-
-def phase_table(phases: Phases, seq_len: int) -> Iterator[Sequence[str]]:
-    """Yields a heading, and then each phase's first row and quotas."""
-    yield "phase", "first row", "tokens", *phases[0]
-    for number, quotas in enumerate(phases):
-        total, first = sum(quotas.values()), row_count(phases[:number], seq_len)
-        yield str(number + 1), f"{first:,}", f"{total:,}", *(f"{n:,} ({n / total:.1%})" for n in quotas.values())
-
-
-def _shares_by_shard_range(manifest: Manifest) -> Iterator[Sequence[str]]:
-    step = math.ceil(len(manifest.shards) / _REPORT_SHARD_RANGES)
-    for first in range(0, len(manifest.shards), step):
-        shards = manifest.shards[first : first + step]
-        tokens = [sum(shard.tokens[name] for shard in shards) for name in manifest.sources]
-        label = f"{first} to {shards[-1].number}" if len(shards) > 1 else str(first)
-        yield label, *(f"{count / sum(tokens):.3%}" for count in tokens)
-
-
-def _source_section(name: str, source: SourceSummary) -> Iterator[str]:
-    yield f"## {escaped(name)}"
-    if profile := source.profile:
-        yield from (f"**Warning:** {escaped(warning)}" for warning in profile.warnings)
-        yield size_sentence(profile, source.quota)
-    if source.line_epochs:
-        yield f"With the mixtures that this one continues, it has had {source.line_epochs:.2f} epochs."
-    if source.fim_spans:
-        share = source.fim_spans_in_one_row / source.fim_spans
-        yield f"{share:.1%} of its {source.fim_spans:,} fill-in-the-middle spans lie within one row."
-    for title, labels in (("language", source.languages), ("license type", source.licenses)):
-        if any(labels):
-            yield table((title, "tokens", "share"), list(share_rows(labels, _REPORT_LABELS)))
-    if profile and profile.repositories:
-        largest = [(printable(name), f"{n:,}", f"{n / source.quota:.2%}") for name, n in profile.repositories.items()]
-        yield table(("largest repositories", "tokens", "share"), largest)
-    rows = [(reason, f"{count:,}") for reason, count in source.skipped.items()]
-    yield table(("skipped", "texts, files or repositories"), rows) if rows else "Nothing was skipped."
-    if profile and profile.examples:
-        examples = [(reason, example_text(each)) for reason, found in profile.examples.items() for each in found]
-        yield table(("skipped", "example"), examples, left=2)
-
-
-def size_sentence(profile: SourceProfile, quota: int | None) -> str:
-    """Says how many tokens a source has against its quota, and how much of it must be read."""
-    if profile.margin == 0:
-        has = f"{profile.available:,} tokens"
-    elif profile.margin is None:
-        has = f"roughly {profile.available:,} tokens, going by too few units for a margin of error"
-    else:
-        has = f"about {profile.available:,} tokens (± {profile.margin / max(1, profile.available):.1%}, at 95%)"
-    against = f", {profile.available / quota:,.2f} times its quota of {quota:,}" if quota else ""
-    read = f"{size_text(profile.needed_bytes)} of its {size_text(profile.source_bytes)}"
-    return f"It has {has}{against}. The mixture reads {read}."
-
-
-def example_text(example: Dropped) -> str:
-    name = "/".join(filter(None, [example.name, example.path]))[-120:]
-    return printable(": ".join(filter(None, [name, example.excerpt]))) or "(no name)"

@@ -274,7 +274,11 @@ def is_named(glob: str, name: str, path: str) -> bool:
 
 
 def list_sources(sources: Sequence[Source]) -> FileLists:
-    return FileLists({source.name: source.dataset().files() for source in sources})
+    lists = FileLists({})
+    for source in sources:
+        with error_context(f"mixture.sources.{source.name}"):
+            lists.sources[source.name] = source.dataset().files()
+    return lists
 
 
 def units_of(sources: Sequence[Source], lists: FileLists) -> list[tuple[Source, list[Unit]]]:

@@ -12,8 +12,7 @@ import torch
 from tokenloom.errors import RecipeError
 from tokenloom.tasks.common.resources import cores, memory
 from tokenloom.tasks.common.text import counted
-from tokenloom.tasks.model.gpus import PEAK_TFLOPS
-from tokenloom.tasks.model.memory import GIB, Device, first_gpu
+from tokenloom.tasks.model.memory import GIB, PEAK_TFLOPS, Device, first_gpu
 
 _WORTH_COMPILING_FLOPS = 1e14  # a quarter of an hour at 100 GFLOP/s
 _DRIVER = Path("/proc/driver/nvidia/version")

@@ -14,6 +14,9 @@ from tokenloom.errors import RecipeError
 from tokenloom.tasks.model.config import ModelConfig
 
 GIB = 2**30
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+"""NVIDIA's dense bf16 peaks, for MFU and `plan`. The first name that is part of a device's own counts."""
+MEMORY_GIB = {"H100 PCIe": 80, "H100 NVL": 93, "H200 NVL": 140, "H100": 80, "H200": 140, "A100": 80}
 PASS_TOKENS = {"cpu": 768, "cuda": 4096}
 """The size of a prefix tree. Its attention grows with the square of that, and below these the products are slower."""
 

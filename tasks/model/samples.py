@@ -58,6 +58,6 @@ class Passage:
             yield Passage(self.ids[first:end], start - first)
 
 
-def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    """Returns how many ids two sequences have in common at their start."""
+def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns how many ids or characters two sequences have in common at their start."""
     return sum(takewhile(bool, map(eq, first, second)))

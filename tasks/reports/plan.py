@@ -13,13 +13,13 @@ from typing import Self
 from tokenloom.configs.quotas import total_quotas
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import RecipeError, TokenloomError
-from tokenloom.storage.runs import read_prepared, train_folder
+from tokenloom.storage.examples import read_prepared
+from tokenloom.storage.runs import train_folder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import columns, counted, paragraph, printable, size_text
-from tokenloom.tasks.mixture.manifest import phase_table
 from tokenloom.tasks.model.config import ModelConfig
-from tokenloom.tasks.model.gpus import MEMORY_GIB, PEAK_TFLOPS
-from tokenloom.tasks.model.memory import GIB, Device, TooLarge, first_gpu
+from tokenloom.tasks.model.memory import GIB, MEMORY_GIB, PEAK_TFLOPS, Device, TooLarge, first_gpu
+from tokenloom.tasks.reports.mixture import phase_table
 from tokenloom.tasks.stages.checks import changed_stages
 from tokenloom.tasks.stages.memory import (
     USUAL_PROMPT,

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tokenloom.configs.schema import Recipe
 from tokenloom.errors import RecipeError, error_context
 from tokenloom.storage.arrays import Ids
+from tokenloom.storage.examples import Tally
 from tokenloom.storage.mixtures import Unit
-from tokenloom.storage.runs import Tally
 from tokenloom.tasks.common.text import columns
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.decontaminate import Decontaminator

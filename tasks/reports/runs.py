@@ -77,7 +77,7 @@ class StoredStage:
                 for name, value in metrics.values.items():
                     curves[name].append((metrics.values.get("tokens", 0.0), value))
             return dict(curves)
-        for batch in range(self.step):
+        for batch in range(self.folder.steps_stored()):
             with suppress(DamagedError):  # a gap in a curve is no reason to withhold the rest
                 if update := BatchFolder.training(self.folder, batch).update():
                     for name, value in {"reward": update.reward, **update.figures}.items():
@@ -86,10 +86,6 @@ class StoredStage:
             if each.values:
                 curves["held_out_pass_rate"].append((each.step, each.values["pass rate"]))
         return dict(curves)
-
-    @property
-    def step(self) -> int:
-        return max(self.folder.steps_taken(), self.model.standing.step if self.model else 0)
 
 
 @dataclass(frozen=True)
@@ -195,11 +191,11 @@ class StoredRun:
         }
         self._add(name, stage.binding, inputs)
         if not stage.model:
-            self._note_unfinished(name, stage.folder, f", with {counted(stage.step, 'steps')} stored")
+            self._note_unfinished(name, stage.folder, f", with {counted(stage.folder.steps_stored(), 'steps')} stored")
             return
         if name == "rl":  # a binding leaves it out, since a run may be extended
             self.settings[name]["rl.batches"] = stage.model.standing.step
-            if stage.step > stage.model.standing.step:
+            if stage.folder.steps_stored() > stage.model.standing.step:
                 self._note_unfinished(name, stage.folder, f", and is scored at batch {stage.model.standing.step:,}")
         scores = {
             each.name: each for last in stage.model.standing.held_out[-1:] for each in held_out_scores(name, last)

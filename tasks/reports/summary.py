@@ -12,7 +12,8 @@ from statistics import fmean, variance
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.storage.batches import BatchFolder, Update, read_problem_counts
 from tokenloom.storage.evaluations import Change, Score
-from tokenloom.storage.runs import Tally, TrainFolder, TrainState, read_prepared, recipe_key
+from tokenloom.storage.examples import Tally, read_prepared
+from tokenloom.storage.runs import TrainFolder, TrainState, recipe_key
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.text import Columns, columns, counted, escaped, fenced, paragraph, printable, table
 from tokenloom.tasks.data.chat import REMEDY

@@ -17,7 +17,8 @@ from tokenloom.storage.mixtures import DataFile
 from tokenloom.storage.records import fingerprint
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.progress import console
-from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, Record, required
+from tokenloom.tasks.data.columns import Record
+from tokenloom.tasks.data.dataset import BadRecord, Dataset, DatasetConfig, Parser, required
 from tokenloom.tasks.data.factory import FILE_READERS
 from tokenloom.tasks.data.files import backend_of, is_local
 from tokenloom.tasks.data.problems import Problem, ProblemParser, name_of, named_problems

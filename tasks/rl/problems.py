@@ -11,7 +11,7 @@ from tokenloom.configs.evaluate import SampleBlock
 from tokenloom.configs.rl import RlBlock
 from tokenloom.errors import DataError
 from tokenloom.storage.batches import ProblemCounts, Screening
-from tokenloom.storage.runs import Tally
+from tokenloom.storage.examples import Tally
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.data.chat import Prompter
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, Unmatched
@@ -19,7 +19,8 @@ from tokenloom.tasks.data.decontaminate import CONTAMINATED
 from tokenloom.tasks.data.mixing import is_held_out, mixed, tally_of, weighted
 from tokenloom.tasks.data.problem_sets import problems_of
 from tokenloom.tasks.data.problems import Problem
-from tokenloom.tasks.rl.screening import FAILING_REFERENCE, PASSING_STUB, SECRET, SEEN_BEFORE, UNSOLVED, keyed
+from tokenloom.tasks.data.secrets import SECRET
+from tokenloom.tasks.rl.screening import FAILING_REFERENCE, PASSING_STUB, SEEN_BEFORE, UNSOLVED, keyed
 
 _OVERLONG = "no room for an answer"
 

@@ -22,7 +22,7 @@ from tokenloom.tasks.data.decontaminate import CONTAMINATED, ProblemIndex, decon
 from tokenloom.tasks.data.mixing import is_held_out
 from tokenloom.tasks.data.problem_sets import problems_of
 from tokenloom.tasks.data.problems import Problem
-from tokenloom.tasks.data.secrets import find_secret
+from tokenloom.tasks.data.secrets import SECRET, find_secret
 from tokenloom.tasks.rewards.references import measure_reference, needs_measuring, passing_stub
 from tokenloom.tasks.rewards.rewards import Rewards
 from tokenloom.tasks.sandbox.judge import PASSED
@@ -30,7 +30,7 @@ from tokenloom.tasks.sandbox.suite import Pairs, Suite
 from tokenloom.tasks.train.lineage import trained_texts
 from tokenloom.tasks.train.start import StageModel
 
-FAILING_REFERENCE, PASSING_STUB, SECRET = "its reference fails", "a stub passes its tests", "holds a credential"
+FAILING_REFERENCE, PASSING_STUB = "its reference fails", "a stub passes its tests"
 SEEN_BEFORE, UNSOLVED = "held out, but trained on before", "not solved by `sample`"
 
 

@@ -42,7 +42,7 @@ class RlStage(ProblemStage, TrainingStage):
         return model is not None and model.standing.step == self.block.batches
 
     def progress(self) -> str:
-        return f"{self.step:,} of {counted(self.block.batches, 'batches')}"
+        return f"{self.folder.steps_stored():,} of {counted(self.block.batches, 'batches')}"
 
     def data_inputs(self) -> Iterator[StageInput]:
         yield from super().data_inputs()

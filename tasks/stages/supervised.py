@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tokenloom.errors import MATERIALIZE, RecipeError, error_context, restart
-from tokenloom.storage.runs import Checkpoint, read_prepared
+from tokenloom.storage.examples import read_prepared
+from tokenloom.storage.runs import Checkpoint
 from tokenloom.tasks.data.conversations import Conversation
 from tokenloom.tasks.data.dataset import BadRecord, Dataset
 from tokenloom.tasks.data.decontaminate import decontamination_index

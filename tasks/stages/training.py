@@ -136,17 +136,11 @@ class TrainingStage(DatasetStage):
         start = self.recipe.start_of(self.name)
         return start[1] if start and start[0] == self.recipe.name else None
 
-    @property
-    def step(self) -> int:
-        """The steps that the store holds, in a checkpoint or in the finished model."""
-        model = self.folder.model()
-        return max(self.folder.steps_taken(), model.standing.step if model else 0)
-
     def is_done(self) -> bool:
         return self.folder.model() is not None
 
     def progress(self) -> str:
-        return counted(self.step, "steps")
+        return counted(self.folder.steps_stored(), "steps")
 
     def dependencies(self) -> list[str]:
         return [*filter(None, [self.previous]), *["sample"] * self.is_sampled]

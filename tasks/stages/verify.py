@@ -8,10 +8,11 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
 from tokenloom.storage.evaluations import EvaluationFolder
+from tokenloom.storage.examples import read_part, read_prepared
 from tokenloom.storage.mixtures import MixtureFolder, Plan
 from tokenloom.storage.pieces import check_piece
 from tokenloom.storage.records import read_table
-from tokenloom.storage.runs import TrainFolder, read_part, read_prepared
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.storage.samples import SampleFolder
 from tokenloom.tasks.common.progress import progress
 from tokenloom.tasks.mixture.shards import check_shard

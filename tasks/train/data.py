@@ -19,8 +19,9 @@ import numpy as np
 
 from tokenloom.errors import DamagedError, repair
 from tokenloom.storage.arrays import Ids, Indexes, Ragged
+from tokenloom.storage.examples import PackedPart, PackedRows, Prepared, read_part
 from tokenloom.storage.mixtures import Manifest, MixtureFolder, Rows
-from tokenloom.storage.runs import PackedPart, PackedRows, Prepared, TrainFolder, read_part
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.mixture.scheduler import TokenCreditScheduler
 from tokenloom.tasks.train.batch import Batch, Prefetcher

@@ -11,8 +11,9 @@ import numpy as np
 
 from tokenloom.errors import DamagedError
 from tokenloom.storage.batches import BatchFolder
+from tokenloom.storage.examples import read_part, read_prepared
 from tokenloom.storage.mixtures import Manifest, MixtureFolder
-from tokenloom.storage.runs import Snapshot, TrainFolder, TrainState, read_part, read_prepared
+from tokenloom.storage.runs import Snapshot, TrainFolder, TrainState
 from tokenloom.storage.stages import Binding, StageFolder
 from tokenloom.tasks.data.tokenizer import Vocabulary
 

@@ -22,26 +22,18 @@ from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.training import SftBlock
 from tokenloom.errors import DataError
 from tokenloom.storage.arrays import Indexes, Ragged, bounds_of, runs_of
+from tokenloom.storage.examples import Examples, PackedPart, PackedRows, Prepared, Tally, write_part, write_prepared
 from tokenloom.storage.mixtures import Unit
-from tokenloom.storage.runs import (
-    Examples,
-    PackedPart,
-    PackedRows,
-    Prepared,
-    Tally,
-    TrainFolder,
-    write_part,
-    write_prepared,
-)
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.tasks.common.rng import permutation
 from tokenloom.tasks.data.chat import CALLS, REMEDY, Chat, Formatted
 from tokenloom.tasks.data.conversations import Conversation, images_of, secret_in
 from tokenloom.tasks.data.dataset import BadRecord, Dataset, UnusedField
 from tokenloom.tasks.data.decontaminate import ProblemIndex
 from tokenloom.tasks.data.mixing import check_holdout, greetings_of, is_held_out, mixed, tally_of, weighted
+from tokenloom.tasks.data.secrets import SECRET
 
 OVERLONG = "longer than a row"
-SECRET = "holds a credential"
 _ROW_STEP = 128
 _CHUNK_BYTES = 2**18  # more would stay long enough for the garbage collector to walk them
 PART_BYTES = 2**24

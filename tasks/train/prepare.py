@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import REPLAY, SftBlock, StageBlock, SupervisedBlock, VlmSftBlock
 from tokenloom.errors import TokenloomError, error_context
+from tokenloom.storage.examples import Prepared, read_prepared
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import Prepared, TrainFolder, read_prepared, train_folder
+from tokenloom.storage.runs import TrainFolder, train_folder
 from tokenloom.tasks.data.decontaminate import decontamination_index
 from tokenloom.tasks.data.factory import DatasetFactory
 from tokenloom.tasks.data.mixing import weighted

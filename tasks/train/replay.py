@@ -14,18 +14,19 @@ from tokenloom.configs.schema import Recipe
 from tokenloom.configs.training import ReplayBlock
 from tokenloom.errors import DataError, error_context
 from tokenloom.storage.arrays import Ragged
+from tokenloom.storage.examples import Examples
 from tokenloom.storage.mixtures import MixtureFolder
-from tokenloom.storage.runs import Examples, TrainFolder
+from tokenloom.storage.runs import TrainFolder
 from tokenloom.storage.store import Store
 from tokenloom.tasks.common.rng import chance, permutation, seed_of
 from tokenloom.tasks.data.dataset import BadRecord
 from tokenloom.tasks.data.decontaminate import ProblemIndex
 from tokenloom.tasks.data.factory import DatasetFactory, Reader
-from tokenloom.tasks.data.secrets import find_secret
+from tokenloom.tasks.data.secrets import SECRET, find_secret
 from tokenloom.tasks.data.texts import Text
 from tokenloom.tasks.data.tokenizer import Vocabulary, texts_of
 from tokenloom.tasks.train.lineage import lineage, mixtures_of
-from tokenloom.tasks.train.packing import SECRET, Chunk, ExampleConfig, ExampleSet
+from tokenloom.tasks.train.packing import Chunk, ExampleConfig, ExampleSet
 from tokenloom.tasks.train.start import start_of
 
 _UNIT_BYTES = 2**23

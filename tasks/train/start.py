@@ -15,9 +15,10 @@ from tokenloom.configs.quotas import row_count
 from tokenloom.configs.schema import VISION_STAGES, Recipe
 from tokenloom.configs.training import DEFAULT_ENCODER
 from tokenloom.errors import RecipeError, error_context
+from tokenloom.storage.examples import read_prepared
 from tokenloom.storage.mixtures import mixture_folder
 from tokenloom.storage.records import read_record
-from tokenloom.storage.runs import Checkpoint, TrainFolder, read_prepared, train_folder
+from tokenloom.storage.runs import Checkpoint, TrainFolder, train_folder
 from tokenloom.storage.stages import Binding
 from tokenloom.storage.store import Store
 from tokenloom.tasks.data.chat import Prompter

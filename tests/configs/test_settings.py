@@ -40,7 +40,8 @@ def test_a_started_stage_keeps_its_values_and_a_restart_or_another_name_gets_the
 def test_a_stage_says_which_stored_values_it_keeps(tmp_path):
     assert stage_of(started(tmp_path, *SET), "pretrain").notices() == []
     (notice,) = stage_of(resolve(project(tmp_path)), "pretrain").notices()
-    assert "pretrain.warmup: 0.3, not 0.01" in str(notice) and "tokenloom run my.yaml --restart pretrain" in str(notice)
+    assert "pretrain.warmup: 0.3, not 0.01" in str(notice)
+    assert "tokenloom run my.yaml --restart pretrain" in notice.in_command_terms("my.yaml")
 
 
 def test_a_key_that_is_set_is_still_compared(tmp_path):

@@ -11,7 +11,8 @@ from support import build_mixture, cli, exact_digest, snapshot
 
 import tokenloom
 from tokenloom.storage.batches import BatchFolder
-from tokenloom.storage.runs import read_part, read_prepared, train_folder
+from tokenloom.storage.examples import read_part, read_prepared
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.stages.registry import stage_of
 from tokenloom.tasks.stages.resolve import resolve
 from tokenloom.tasks.stages.verify import verify

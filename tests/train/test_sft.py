@@ -18,8 +18,9 @@ from support import build_mixture, project, write_jsonl
 from tokenloom.configs.blocks import DatasetBlock
 from tokenloom.configs.training import ModelBlock
 from tokenloom.errors import ChangedError, DataError
+from tokenloom.storage.examples import read_part, write_prepared
 from tokenloom.storage.mixtures import mixture_folder
-from tokenloom.storage.runs import read_part, train_folder, write_prepared
+from tokenloom.storage.runs import train_folder
 from tokenloom.tasks.common.rng import chance
 from tokenloom.tasks.data.conversations import Turn
 from tokenloom.tasks.data.mixing import is_held_out, mixed

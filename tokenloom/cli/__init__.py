@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from tokenloom.cli import audit, compare, export, look, models, operate, setup, trace, train
+from tokenloom.cli import compare, look, models, operate, setup, trace, train
 from tokenloom.errors import TokenloomError
 from tokenloom.flows.runtime.startup import set_prefect_defaults
 from tokenloom.tasks.common.resources import collect_rarely
@@ -20,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for subject in (setup, train, look, audit, compare, trace, models, export, operate):
+for subject in (setup, train, look, compare, trace, models, operate):
     app.add_typer(subject.app)
 
 

@@ -128,3 +128,22 @@ def preview(
         print("--- the whole set", tally_table(tallies), *dropped_lines(tallies), sep="\n")
     else:
         print("", *stage_summary(stage_of(chosen.recipe, "mixture")), sep="\n")
+
+
+@command()
+def audit(recipe: RecipeName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Sample the sources: their tokens, downloads, languages and repositories, and what is held out or dropped."""
+    from tokenloom.tasks.reports.mixture import audit_lines
+    from tokenloom.tasks.stages.mixture import MixtureStage
+
+    loaded = load(recipe, overrides)
+    required_stage(loaded, "mixture")
+    found = MixtureStage(loaded).audit()
+    if as_json:
+        print(json.dumps(asdict(found), indent=2))
+        return
+    for source in found.sources:
+        print(*audit_lines(source), "", sep="\n")
+    print(f"The sources and their shares allow about {found.largest_total:,} tokens in all.")
+    for warning in (warning for source in found.sources for warning in source.profile.warnings):
+        print(f"Warning: {warning}")
