@@ -41,8 +41,9 @@ from tokenloom.tasks.rl.admission import refusal
 from tokenloom.tasks.rl.job import RlJob
 from tokenloom.tasks.rl.loss import Learner, LearnerConfig
 from tokenloom.tasks.rl.publisher import WeightPublisher
-from tokenloom.tasks.train.checkpoint import OPTIMIZER, BackgroundWriter, HostCopy, load_model, load_state
+from tokenloom.tasks.train.checkpoint import OPTIMIZER, BackgroundWriter, HostCopy
 from tokenloom.tasks.train.distributed import Ranks
+from tokenloom.tasks.train.loading import load_model, load_state
 from tokenloom.tasks.train.optim import Optimizers
 
 log = logging.getLogger(__name__)

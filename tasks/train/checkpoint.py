@@ -1,6 +1,6 @@
-"""A stage's weights, optimizer state and random state: to a checkpoint, and from one or from the stage's start.
+"""Takes a checkpoint: the weights, optimizer state and random state are copied to the host, and written from there.
 
-A checkpoint is copied to the host, and written from there. What is stored is the same for any number of ranks.
+What is stored is the same for any number of ranks. `loading.py` reads it back, and is apart since it needs the store.
 """
 
 from collections import deque
@@ -12,12 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tokenloom.storage.runs import Checkpoint
-from tokenloom.tasks.common.rng import seed_of
 from tokenloom.tasks.model.decoder import Decoder
-from tokenloom.tasks.model.sources import WEIGHTS, ModelSource
-from tokenloom.tasks.model.weights import parse_weights, read_decoder, safetensors_parts
-from tokenloom.tasks.train.config import TrainSetup, Vision
+from tokenloom.tasks.model.sources import WEIGHTS
+from tokenloom.tasks.model.weights import safetensors_parts
 from tokenloom.tasks.train.distributed import Ranks, full_tensor
 from tokenloom.tasks.train.optim import Optimizers
 
@@ -66,53 +63,3 @@ class BackgroundWriter:
     def wait(self) -> None:
         while self._writes:
             self._writes.popleft().result()
-
-
-def load_model(setup: TrainSetup, step: int) -> Decoder:
-    """Returns the model after `step` steps of the stage, on the CPU."""
-    if setup.vision:
-        return _load_vision_model(setup, setup.vision, step)
-    if setup.start and not step:
-        return _starting_decoder(setup, setup.start)
-    model = Decoder(setup.model_config)
-    if step:
-        model.load_state_dict(parse_weights(setup.folder.read_checkpoint(step, WEIGHTS)))
-    else:
-        model.initialize(seed_of(setup.seed, "weights"), setup.edition)
-    return model
-
-
-def _starting_decoder(setup: TrainSetup, start: ModelSource) -> Decoder:
-    """Each added FIM token starts as the mean of the tokens that spell it, so that the three differ."""
-    model = read_decoder(start, setup.model_config)
-    for table in (model.embed_tokens.weight.data, model.head.data):
-        for token, spelling in setup.fim_spellings.items():
-            table[token] = table[list(spelling)].mean(0)
-    return model
-
-
-def _load_vision_model(setup: TrainSetup, vision: Vision, step: int) -> Decoder:
-    from tokenloom.tasks.model.vision import add_encoder, read_vision_decoder  # an optional extra
-
-    assert setup.start
-    if vision.encoder and not step:
-        decoder = _starting_decoder(setup, setup.start)
-        model = add_encoder(decoder, vision.encoder.folder, vision.vision_config, seed_of(setup.seed, "projector"))
-    else:
-        source = Checkpoint(setup.folder, step) if step else setup.start
-        model = read_vision_decoder(source, vision.vision_config, setup.model_config)
-    model.train_only(vision.trains_decoder, vision.trains_encoder)
-    return model
-
-
-def load_state(setup: TrainSetup, step: int, optimizers: Optimizers, device: torch.device) -> None:
-    """Restores the optimizer and random state. A stage that branches from a checkpoint takes up its optimizer."""
-    torch.manual_seed(seed_of(setup.seed, "torch"))
-    source = Checkpoint(setup.folder, step) if step else setup.start
-    if isinstance(source, Checkpoint):
-        optimizers.load_state(safetensors.torch.load(source.read_model(OPTIMIZER)[OPTIMIZER]))
-    if step:
-        random = safetensors.torch.load(setup.folder.read_checkpoint(step, RANDOM))
-        torch.set_rng_state(random["cpu"])
-        if device.type == "cuda" and "cuda" in random:
-            torch.cuda.set_rng_state(random["cuda"], device)

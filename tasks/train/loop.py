@@ -24,11 +24,12 @@ from tokenloom.tasks.model.sources import WEIGHTS
 from tokenloom.tasks.model.weights import dump_weights
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.train.batch import Prefetcher
-from tokenloom.tasks.train.checkpoint import BackgroundWriter, HostCopy, copy_to_host, load_model, load_state
+from tokenloom.tasks.train.checkpoint import BackgroundWriter, HostCopy, copy_to_host
 from tokenloom.tasks.train.config import Topology, TrainJob
 from tokenloom.tasks.train.distributed import Ranks
 from tokenloom.tasks.train.divergence import ends_worse, next_trend, stays_high
 from tokenloom.tasks.train.engine import Engine, PendingMetrics, RunSize, StepMetrics
+from tokenloom.tasks.train.loading import load_model, load_state
 
 _PREFETCHED_STEPS = 2
 _RECENT_STEPS = 100

@@ -30,7 +30,7 @@ from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.model.weights import dump_weights, read_decoder
 from tokenloom.tasks.reports.cards import model_card
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.train.checkpoint import load_model
+from tokenloom.tasks.train.loading import load_model
 from tokenloom.tasks.train.prepare import train_setup
 from tokenloom.tasks.train.start import StageModel
 from tokenloom.tasks.train.tokenizer_files import start_prompter

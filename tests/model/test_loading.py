@@ -20,7 +20,7 @@ from tokenloom.tasks.model.sources import Pretrained
 from tokenloom.tasks.model.weights import read_decoder
 from tokenloom.tasks.stages.checks import preflight
 from tokenloom.tasks.stages.registry import stage_of
-from tokenloom.tasks.train.checkpoint import load_model
+from tokenloom.tasks.train.loading import load_model
 from tokenloom.tasks.train.loop import train
 from tokenloom.tasks.train.prepare import pretrain_job, train_setup
 from tokenloom.tasks.train.start import StageModel
