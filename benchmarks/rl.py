@@ -294,6 +294,8 @@ def weight_costs(recipe: str, batches: int) -> dict[str, float]:
         folder.write_scores(scores)
         trainer.train(batch)
         trainer.writer.wait()
+    trainer._checkpoint()  # a run ends with one, whatever its length
+    trainer.writer.wait()
     return dict(found) | {"checkpoint": sum(each.size for each in grpo.folder.checkpoint(batches).files.values())}
 
 
