@@ -210,7 +210,8 @@ def test_a_stages_own_command_renews_the_summary_and_ends_the_tasks_of_a_crashed
     cli("pretrain", tmp_path / "recipe.yaml", "--set=name=renewed")
     assert api.task_runs("lost")["train"]["state_name"] == "Crashed"
     (page,) = (each["data"] for each in api._all("artifacts") if each["key"] == "renewed-summary")
-    assert not any("\\" in each["description"] for each in api._all("artifacts") if each["key"].startswith("renewed-"))
+    ours = api._all("artifacts", artifacts={"key": {"like_": "renewed-"}})
+    assert ours and not any("\\" in each["description"] for each in ours)
     assert page.startswith("# renewed is finished\n\n```text\nModel:")
     assert cli("status", re.search(r"generate (\S+)", page)[1]).startswith("renewed, in") and "held-out loss" in page
 

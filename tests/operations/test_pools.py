@@ -141,7 +141,7 @@ def test_a_scheduled_run_shows_its_failed_shard_and_retry_builds_only_that_and_g
     pools = {stage: world.flow_runs(f"pooled-{stage}")[-1]["work_pool_name"] for stage in recipe.stages}
     assert pools == dict.fromkeys(recipe.stages, "gpu") | {"mixture": "cpu"}
 
-    keys = [each["key"] for each in world._all("artifacts") if "pooled" in each["key"]]
+    keys = [each["key"] for each in world._all("artifacts", artifacts={"key": {"like_": "pooled"}})]
     assert len(keys) == len(set(keys)) and "mixtures-pooled-failed-shards" not in keys
     assert not [key for key in keys if "Partial" in str(world.artifact(key))]
     for path in ("", "/v2"):
