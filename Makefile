@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 3
 CHECK_JOBS ?= 2
-# Of the tests that start servers, only the quickstart's. CI runs all, with MARKS empty.
-MARKS ?= not server or quickstart
+# The quick tests and the quickstart's. CI runs all, with MARKS empty.
+MARKS ?= (not server and not slow) or quickstart
 LOWEST ?= .venv/lowest
 
 .PHONY: run check test lint lowest install

@@ -61,7 +61,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "server: starts a Prefect, S3 or Dask server. Their fixtures add this mark.")
     config.addinivalue_line("markers", "quickstart: starts a server, and `make test` runs it all the same.")
-    config.addinivalue_line("markers", "slow: starts no server, but takes too long for `make check`.")
+    config.addinivalue_line("markers", "slow: starts no server, but takes too long for `make check` and `make test`.")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
