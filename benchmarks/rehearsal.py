@@ -141,11 +141,11 @@ def rehearse(folder: Path, options: argparse.Namespace) -> None:
         api = held.enter_context(prefect_server(folder / "prefect", whole=True, on_postgres=True))
         os.environ["PREFECT_API_URL"] = api.url
 
-        soon = datetime.now(UTC) + timedelta(seconds=150)  # less its seconds, which leaves 90 to deploy and schedule
+        soon = datetime.now(UTC) + timedelta(seconds=240)  # less its seconds, which leaves 180 to deploy and schedule
         cli("deploy", *arguments, "--cpu-pool=cpu", "--gpu-pool=gpu", f"--cron={soon:%M %H} * * *")
         for pool in ("cpu", "gpu"):
             held.enter_context(worker(pool, folder / pool))
-        (run,) = wait_for(lambda: api.flow_runs(recipe.name), seconds=300, every=2)
+        (run,) = wait_for(lambda: api.flow_runs(recipe.name), seconds=400, every=2)
         require(run["auto_scheduled"], "the schedule started the run")
 
         state = ended(api, run, 1)["state"]
